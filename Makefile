@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint test-system test-gpu bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
+
+test: lint
+	$(BIN)/pytest --numprocesses 3
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-system: setup
+	$(BIN)/pytest tests/system
+
+test-gpu: setup
+	$(BIN)/pytest tests/gpu
+
+bench: setup
+	$(BIN)/python -m tests.bench

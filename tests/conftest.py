@@ -1,0 +1,76 @@
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.support import DEVWATCH, Running
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_environment(monkeypatch):
+    """No test sees the developer's limits, or reaches a daemon that it did not start."""
+    for name in list(os.environ):
+        if name.endswith("_MEMORY_FRACTION") or name.startswith(("DEVWATCH_", "SLURM_", "NOTIFY_SOCKET")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        monkeypatch.setenv("DEVWATCH_SOCKET", f"{folder}/daemon.sock")
+        yield
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in tmp_path. Whatever it leaves running is killed, by PID, when the test ends."""
+    mark, numbers, started = uuid.uuid4().hex, itertools.count(), []
+
+    def start(*argv, env=None, files=None, **options):
+        files = files or tmp_path / f"process-{next(numbers)}"
+        environ = os.environ | (env or {}) | {"STARTED_BY_TEST": mark}
+        options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "start_new_session": True} | options
+        with files.with_suffix(".out").open("w") as stdout, files.with_suffix(".err").open("w") as stderr:
+            streams = {"stdout": stdout, "stderr": stderr}
+            process = subprocess.Popen(list(map(str, argv)), env=environ, **streams | options)
+        started.append(process)
+        return Running(process, files)
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("STARTED_BY_TEST") == mark:
+                process.kill()
+
+
+@pytest.fixture
+def devwatch(start, tmp_path):
+    """Starts devwatch. For `run` and `exec`, its events can be read from the result."""
+    numbers = itertools.count()
+
+    def devwatch(command, *arguments, **options):
+        files = tmp_path / f"devwatch-{next(numbers)}"
+        log = ["--log-file", files.with_suffix(".jsonl")] if command in ("run", "exec") else []
+        return start(*DEVWATCH, command, *log, *arguments, files=files, **options)
+
+    return devwatch
+
+
+@pytest.fixture
+def bystander(start):
+    """A process that no test selects, and that must outlive it."""
+    sleeper = start(sys.executable, "-c", "import time; time.sleep(600)")
+    yield sleeper
+    assert sleeper.process.poll() is None, "the bystander was killed"
+    assert psutil.Process(sleeper.pid).status() != psutil.STATUS_STOPPED, "the bystander was frozen"

@@ -1,0 +1,3 @@
+from devwatch.cli import main
+
+raise SystemExit(main())

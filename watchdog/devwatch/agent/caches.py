@@ -1,0 +1,29 @@
+"""The in-job halves of the `synchronize` and `empty_cache` actions."""
+
+from __future__ import annotations
+
+from devwatch.agent import devices, heap
+from devwatch.model import Result
+
+_NO_SAFE_POINT = "the job reached no safe point; call devwatch.safe_point() where it may be interrupted"
+
+
+def synchronize() -> Result:
+    devices.synchronize()
+    return Result("done")
+
+
+def empty_cache() -> Result:
+    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
+    return Result("done", freed_bytes=devices.empty_cache() + (host or 0))
+
+
+def synchronize_while_idle() -> Result:
+    return Result("timed_out", _NO_SAFE_POINT) if devices.any_in_use() else Result("done", "no device in use")
+
+
+def empty_cache_while_idle() -> Result:
+    freed = heap.release(collect=False)
+    if devices.any_in_use():
+        return Result("timed_out", _NO_SAFE_POINT, freed)
+    return Result("done", "the job reached no safe point, so only its heap was trimmed", freed)

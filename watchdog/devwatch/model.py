@@ -1,0 +1,104 @@
+"""Frozen values that every part shares. Sizes are bytes; times are seconds on the monotonic clock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Outcome = Literal["done", "skipped", "failed", "timed_out"]
+Level = Literal["debug", "info", "warning", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One pool of memory at one moment. What is unknown is None, and `reason` says why."""
+
+    source: str  # host, cgroup, shm, job, or a device such as cuda:0
+    pool: str  # the stable identity: a UUID, a cgroup's path
+    total: int | None = None
+    free: int | None = None
+    overdraft: int = 0  # use beyond `total`, which only --limit allows
+    reclaimable: int = 0  # not free, yet spent before anything dies: swap, slab, ZFS's ARC
+    cached: int = 0  # held by the jobs' allocators with no live tensor in it
+    pressure: float | None = None  # percent of the last 10 s in which some task stalled on memory
+    throttle_at: int | None = None  # a cgroup's memory.high
+    shares_host: bool = False  # a device whose memory is the host's
+    name: str | None = None  # a device's model
+    processes: Mapping[int, int] | None = None  # a device's bytes by PID, as its driver lists them
+    reason: str | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.source.partition(":")[0]
+
+    @property
+    def is_device(self) -> bool:
+        return ":" in self.source
+
+    @property
+    def used(self) -> int | None:
+        if self.total is None or self.free is None:
+            return None
+        return self.total - self.free + self.overdraft
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A process tree, as the policy sees it at one moment."""
+
+    id: str  # never reused, unlike a PID
+    name: str
+    pid: int
+    started: float
+    use: Mapping[str, int | None]  # by pool, for every pool that the job draws on
+    reserved: Mapping[str, int] = field(default_factory=dict)  # by pool, as torch's allocator reports it
+    fractions: Mapping[str, float] = field(default_factory=dict)  # its env limits, by variable
+    save_seconds: float = 0.0  # how long a checkpoint is expected to take
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """All that the policy is told at one moment."""
+
+    time: float
+    readings: tuple[Reading, ...]
+    jobs: tuple[Job, ...] = ()
+    fractions: Mapping[str, float] = field(default_factory=dict)  # devwatch's own env limits
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A rule fired or cleared on one pool."""
+
+    change: Literal["fired", "cleared"]
+    rule: str
+    reading: Reading
+    jobs: tuple[str, ...] = ()  # ids of the jobs that it concerns
+    culprit: str | None = None  # the one among them shown to be consuming the pool
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """How an action ended."""
+
+    outcome: Outcome
+    detail: str | None = None
+    freed_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One line of the log. Fields are flat and ready for JSON."""
+
+    timestamp: float  # seconds since the epoch
+    level: Level
+    name: str
+    fields: Mapping[str, Any]
+
+
+class Emit(Protocol):
+    """Publishes an event. It never blocks and never raises."""
+
+    def __call__(self, event: str, level: Level = "info", /, **fields: Any) -> None: ...

@@ -1,0 +1,89 @@
+"""The wire between a supervisor and what runs in a job: JSON objects, one a line, over a Unix socket.
+
+Every message has `v` and `type`. Unknown types and fields are ignored, so adding one needs no new version.
+
+    to the supervisor
+      hello     role ("agent", or "exec" for a wrapper that speaks for its job), dry_run, job_pid (exec only)
+      state     steps, state_bytes, devices; sent when it changes, at most once a second
+      progress  id, and what the action has to say so far
+      result    id, outcome, detail, freed_bytes
+      event     event, level, fields: something that the job's own supervisor should log
+    to the job
+      request   id, action, timeout
+
+Who is speaking comes from the socket's credentials, never from a message.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 1 << 16
+SYSTEM_SOCKET = "/run/devwatch/devwatch.sock"
+DAEMON_VARIABLE = "DEVWATCH_SOCKET"  # where the daemon listens, if not in the usual place
+EXEC_VARIABLE = "DEVWATCH_EXEC_SOCKET"  # set by `exec` for its job
+
+Message = dict[str, Any]
+
+
+def encode(kind: str, /, **fields: Any) -> bytes:
+    return json.dumps({"v": VERSION, "type": kind, **fields}).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for anything but a message of this version."""
+    try:
+        message = json.loads(line)
+    except RecursionError:
+        raise ValueError("the message is nested too deeply") from None
+    if not isinstance(message, dict) or message.get("v") != VERSION:
+        raise ValueError(f"not a devwatch message of version {VERSION}")
+    return message
+
+
+def daemon_addresses(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Where a daemon may be listening. A daemon started by this user takes the first."""
+    if environ.get(DAEMON_VARIABLE):
+        return [environ[DAEMON_VARIABLE]]
+    if os.geteuid() == 0:
+        return [SYSTEM_SOCKET if sys.platform == "linux" else f"/var{SYSTEM_SOCKET}"]
+    runtime = environ.get("XDG_RUNTIME_DIR")
+    folder = f"{runtime}/devwatch" if runtime else f"/tmp/devwatch-{os.geteuid()}"
+    return [f"{folder}/devwatch.sock", SYSTEM_SOCKET]
+
+
+def socket_address(address: str) -> str:
+    """A leading @ names one of Linux's abstract sockets, which leave no file behind."""
+    return "\0" + address[1:] if address.startswith("@") else address
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+    """The PID and user id at the other end, as the kernel vouches for them."""
+    if sys.platform == "darwin":
+        sol_local, local_peercred, local_peerpid, xucred_size = 0, 1, 2, 76  # <sys/un.h>, <sys/ucred.h>
+        _, uid = struct.unpack_from("II", connection.getsockopt(sol_local, local_peercred, xucred_size))
+        return connection.getsockopt(sol_local, local_peerpid), uid
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def connect(addresses: list[str]) -> socket.socket | None:
+    """A non-blocking connection to the first supervisor that answers and is run by root or by this user."""
+    for address in addresses:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        try:
+            connection.connect(socket_address(address))
+            if peer_credentials(connection)[1] in (0, os.geteuid()):
+                return connection
+        except OSError:
+            pass
+        connection.close()
+    return None

@@ -1,0 +1,151 @@
+"""Memory cgroups, v1 and v2.
+
+The limit is often on an ancestor, so every level from the process's own up to the mount point is read,
+each limit against that level's own usage. Page cache counts as free. shmem does not, which is why only
+the file LRU lists are subtracted and never `file` or `cache` whole.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from devwatch.model import Reading
+from devwatch.sources import kernel_files
+from devwatch.sources.kernel_files import ROOT, field, read_optional, required_field
+
+_NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest page-aligned 63-bit number
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """One cgroup on the way from a process up to the mount point."""
+
+    path: str
+    folder: str
+    version: int
+    hides_parents: bool  # the topmost level that this mount shows
+
+    def read(self, host_swap_free: int = 0) -> Reading | None:
+        """None if this level sets no limit, or is gone."""
+        try:
+            return self._read_v1(host_swap_free) if self.version == 1 else self._read_v2(host_swap_free)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            return Reading("cgroup", self.path, reason=f"cannot read {self.folder}: {error}")
+
+    def oom_kills(self) -> int | None:
+        return field(self._optional("oom_control" if self.version == 1 else "events"), "oom_kill")
+
+    def _read_v2(self, host_swap_free: int) -> Reading | None:
+        limit = _limit(self._required("max"))
+        if limit is None:
+            return None
+        usage, stat = int(self._required("current")), self._required("stat")
+        cache = required_field(stat, "active_file") + required_field(stat, "inactive_file")
+        swap = host_swap_free
+        if swap and (swap_limit := _limit(self._optional("swap.max"))) is not None:
+            swap = min(swap, max(0, swap_limit - int(self._required("swap.current"))))
+        return Reading(
+            "cgroup",
+            self.path,
+            limit,
+            _free(limit, usage, cache),
+            reclaimable=swap + (field(stat, "slab_reclaimable") or 0),
+            pressure=kernel_files.pressure(f"{self.folder}/memory.pressure"),
+            throttle_at=_limit(self._optional("high")),
+        )
+
+    def _read_v1(self, host_swap_free: int) -> Reading | None:
+        limit = _limit(self._required("limit_in_bytes"))
+        if limit is None and not self.hides_parents:
+            return None
+        stat = self._required("stat")
+        if self.hides_parents:
+            limit = min(limit or _NO_LIMIT, field(stat, "hierarchical_memory_limit") or _NO_LIMIT)
+        if limit is None or limit >= _NO_LIMIT:
+            return None
+        usage = int(self._required("usage_in_bytes"))
+        cache = required_field(stat, "total_active_file") + required_field(stat, "total_inactive_file")
+        with_swap = field(stat, "hierarchical_memsw_limit") or _NO_LIMIT
+        swap = min(host_swap_free, max(0, with_swap - limit - (field(stat, "total_swap") or 0)))
+        # v1 does not say how much kernel memory is reclaimable. Where it is large, it is dentries and inodes.
+        slab = int(self._optional("kmem.usage_in_bytes") or 0)
+        return Reading("cgroup", self.path, limit, _free(limit, usage, cache), reclaimable=swap + slab)
+
+    def _required(self, name: str) -> bytes:
+        return kernel_files.read(f"{self.folder}/memory.{name}")
+
+    def _optional(self, name: str) -> bytes:
+        return read_optional(f"{self.folder}/memory.{name}")
+
+
+def path_of(pid: int | str = "self", root: Path = ROOT) -> tuple[int, str] | None:
+    """The version and path of a process's memory cgroup. On a hybrid machine, v1 has the controller."""
+    found = None
+    for line in os.fsdecode(read_optional(root / f"proc/{pid}/cgroup")).split("\n"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if "memory" in controllers.split(","):
+            return 1, path
+        if line.startswith("0::"):
+            found = 2, path
+    return found
+
+
+def levels_of(pid: int | str = "self", root: Path = ROOT) -> tuple[Level, ...]:
+    """The levels that can limit a process, outermost first."""
+    membership = path_of(pid, root)
+    if membership is None:
+        return ()
+    version, path = membership[0], PurePosixPath(membership[1])
+    for mount_root, mount_point in _mounts(version, root):
+        if path.is_relative_to(mount_root) and ".." not in path.relative_to(mount_root).parts:
+            return tuple(
+                Level(
+                    str(level),
+                    str(root / mount_point.lstrip("/") / level.relative_to(mount_root)),
+                    version,
+                    hides_parents=level == mount_root,
+                )
+                for level in (*reversed(path.parents), path)
+                if level.is_relative_to(mount_root)
+            )
+    return ()
+
+
+def tightest(readings: Iterable[Reading | None]) -> Reading | None:
+    """The level with the least headroom. An unreadable level stands only if no other has a limit."""
+    limited = (reading for reading in readings if reading is not None)
+    return min(limited, key=lambda reading: _NO_LIMIT if reading.free is None else reading.free, default=None)
+
+
+def read_cgroup(pid: int | str = "self", root: Path = ROOT, host_swap_free: int = 0) -> Reading | None:
+    return tightest(level.read(host_swap_free) for level in levels_of(pid, root))
+
+
+def _mounts(version: int, root: Path) -> Iterator[tuple[PurePosixPath, str]]:
+    """Our own mounts, not the job's: the kernel writes /proc/PID/cgroup as the reader's namespace sees it."""
+    lines = os.fsdecode(read_optional(root / "proc/self/mountinfo")).split("\n")
+    for line in reversed(lines):  # a later mount covers an earlier one
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        is_v1_memory = filesystem[0] == "cgroup" and "memory" in filesystem[-1].split(",")
+        if len(mount) > 4 and (is_v1_memory if version == 1 else filesystem[0] == "cgroup2"):
+            yield PurePosixPath(_unescape(mount[3])), _unescape(mount[4])
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
+
+
+def _limit(content: bytes) -> int | None:
+    if content.strip() in (b"max", b""):
+        return None
+    return limit if (limit := int(content)) < _NO_LIMIT else None
+
+
+def _free(limit: int, usage: int, cache: int) -> int:
+    return max(0, limit - max(0, usage - cache))

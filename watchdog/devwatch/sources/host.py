@@ -1,0 +1,40 @@
+"""The machine's RAM."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from devwatch.model import Reading
+from devwatch.sources import kernel_files
+from devwatch.sources.kernel_files import ROOT, field, required_field
+
+_ARC_FIELD = re.compile(rb"^(size|c_min) +\d+ +(\d{1,20})$", re.MULTILINE)
+
+
+class Host:
+    def __init__(self, root: Path = ROOT) -> None:
+        self._meminfo = str(root / "proc/meminfo")
+        self._pressure = str(root / "proc/pressure/memory")
+        self._arcstats = str(root / "proc/spl/kstat/zfs/arcstats")
+        self.swap_free = 0  # as of the last reading; it bounds what a cgroup can swap
+
+    def read(self) -> Reading:
+        try:
+            meminfo = kernel_files.read(self._meminfo)
+            total, free = required_field(meminfo, "MemTotal"), required_field(meminfo, "MemAvailable")
+        except (OSError, ValueError) as error:
+            return Reading("host", "host", reason=f"cannot read {self._meminfo}: {error}")
+        self.swap_free = field(meminfo, "SwapFree") or 0
+        return Reading(
+            "host",
+            "host",
+            total,
+            free,
+            reclaimable=self.swap_free + self._shrinkable_arc(),  # MemAvailable already counts slab
+            pressure=kernel_files.pressure(self._pressure),
+        )
+
+    def _shrinkable_arc(self) -> int:
+        arc = dict(_ARC_FIELD.findall(kernel_files.read_optional(self._arcstats)))
+        return max(0, int(arc.get(b"size", 0)) - int(arc.get(b"c_min", 0)))
