@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from devwatch.model import Reading
@@ -17,9 +19,14 @@ class Host:
         self._meminfo = str(root / "proc/meminfo")
         self._pressure = str(root / "proc/pressure/memory")
         self._arcstats = str(root / "proc/spl/kstat/zfs/arcstats")
+        self._is_mac = sys.platform == "darwin" and root == ROOT
         self.swap_free = 0  # as of the last reading; it bounds what a cgroup can swap
 
     def read(self) -> Reading:
+        if self._is_mac:
+            from devwatch.sources import mach  # Linux is spared ctypes
+
+            return mach.read_host()
         try:
             meminfo = kernel_files.read(self._meminfo)
             total, free = required_field(meminfo, "MemTotal"), required_field(meminfo, "MemAvailable")
@@ -33,6 +40,18 @@ class Host:
             free,
             reclaimable=self.swap_free + self._shrinkable_arc(),  # MemAvailable already counts slab
             pressure=kernel_files.pressure(self._pressure),
+        )
+
+    def shared_with(self, device: Reading) -> Reading:
+        """`device`, with the host's figures: its memory is the same RAM."""
+        host = self.read()
+        return replace(
+            device,
+            total=host.total,
+            free=host.free,
+            reclaimable=host.reclaimable,
+            shares_host=True,
+            reason=host.reason,
         )
 
     def _shrinkable_arc(self) -> int:

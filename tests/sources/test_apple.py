@@ -1,0 +1,35 @@
+"""macOS's memory, against a stand-in for its Mach calls."""
+
+import sys
+
+import pytest
+
+from devwatch.sources import apple
+from devwatch.sources import mach as mach_source
+from devwatch.sources.host import Host
+from devwatch.sources.kernel_files import ROOT
+
+pytest_plugins = ["tests.stand_ins.fixtures"]
+
+
+@pytest.fixture
+def mac(mach, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(mach_source, "LIBRARY", str(mach.library))
+    mach_source._host_port.cache_clear()
+    yield mach
+    mach_source._host_port.cache_clear()
+
+
+def test_free_and_inactive_pages_are_available_to_host_and_gpu(mac):
+    mac.set(".", free=100, active=7000, inactive=20, wired=3000)
+    host, [gpu] = Host().read(), apple.Driver(ROOT).read(0)
+    assert host.free == 120 * 16384
+    assert (gpu.source, gpu.total, gpu.free, gpu.shares_host) == ("mps:0", host.total, host.free, True)
+
+
+def test_a_failed_call_is_unknown(mac):
+    mac.set(".", fault=5)
+    [gpu] = apple.Driver(ROOT).read(0)
+    assert gpu.free is None
+    assert "Mach error 5" in gpu.reason

@@ -1,0 +1,45 @@
+"""The machine's RAM on macOS, from the Mach kernel's page counts."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+from functools import cache
+
+from devwatch.model import Reading
+
+LIBRARY = "/usr/lib/libSystem.B.dylib"
+SWAP_VOLUME = "/System/Volumes/VM"
+_HOST_VM_INFO64, _HOST_VM_INFO64_COUNT = 4, 38  # <mach/host_info.h>
+_FREE, _INACTIVE = 0, 2  # their places in struct vm_statistics64
+
+
+def read_host() -> Reading:
+    system, port = _host_port()
+    pages, count = (ctypes.c_uint32 * _HOST_VM_INFO64_COUNT)(), ctypes.c_uint32(_HOST_VM_INFO64_COUNT)
+    page_size = ctypes.c_size_t()  # the kernel's, which under Rosetta is not this process's
+    error = system.host_statistics64(port, _HOST_VM_INFO64, pages, ctypes.byref(count))
+    if error := error or system.host_page_size(port, ctypes.byref(page_size)):
+        return Reading("host", "host", reason=f"the kernel gave no memory statistics (Mach error {error})")
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = (pages[_FREE] + pages[_INACTIVE]) * page_size.value
+    return Reading("host", "host", total, free, reclaimable=_room_for_swap())
+
+
+@cache
+def _host_port() -> tuple[ctypes.CDLL, int]:
+    """Asked for once: each call of mach_host_self takes a reference that would have to be given back."""
+    system = ctypes.CDLL(LIBRARY)
+    return system, system.mach_host_self()
+
+
+def _room_for_swap() -> int:
+    """macOS adds swap files as it needs them, so its free swap is the free disk."""
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(SWAP_VOLUME).free
+    return 0
+
+
+os.register_at_fork(after_in_child=_host_port.cache_clear)  # a child inherits no Mach ports
