@@ -1,56 +1,152 @@
-"""Calls on the devices that this process already uses. None of them initialises a device."""
+"""Calls on the devices that this process already uses. None of them opens a CUDA or XPU context.
+
+`any_in_use` and `figures` only read counters, and are safe from any thread. The rest belong on the job's.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
+import time
 from typing import Any
 
+from devwatch.sources.visibility import VARIABLES
 
-def _in_use() -> list[tuple[Any, int]]:
-    torch = sys.modules.get("torch")
-    modules = [getattr(torch, name) for name in ("cuda", "xpu") if hasattr(torch, name)]
-    return [
-        (module, index)
-        for module in modules
-        if module.is_initialized()
-        for index in range(module.device_count())
-        if module.memory_reserved(index)
-    ]
+OBSERVE_SECONDS = 1.0
+
+# What only the job's thread may ask, kept for the listener.
+_uuids: dict[tuple[str, int], str | None] = {}
+_mps_counters: dict[str, Any] = {}
+_observe_at = 0.0
 
 
 def any_in_use() -> bool:
-    """Safe from any thread."""
-    return bool(_in_use())
+    return bool(_mps_counters or _in_use())
 
 
 def figures() -> list[dict[str, Any]]:
-    """The allocator's view of each device in use. Safe from any thread."""
-    return [
+    """The allocator's view of each device in use."""
+    environ = {name: value for name in VARIABLES if (value := os.environ.get(name)) is not None}
+    found = [
         {
+            "kind": kind,
             "index": index,
-            "allocated": module.memory_allocated(index),
-            "reserved": module.memory_reserved(index),
+            "uuid": _uuids.get((kind, index)),
+            "environ": environ,
+            **_counters(module, index),
         }
-        for module, index in _in_use()
+        for kind, module, index in _in_use()
     ]
+    if _mps_counters:
+        found.append({"kind": "mps", "index": 0, "uuid": None, "environ": environ, **_mps_counters})
+    return found
+
+
+def observe(optimizer: Any) -> None:
+    """After a step, notes what the listener may not ask for: each device's UUID, and MPS's counters."""
+    global _observe_at
+    if time.monotonic() < _observe_at:
+        return
+    _observe_at = time.monotonic() + OBSERVE_SECONDS
+    with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+        if capturing():
+            return
+        for kind, module, index in _in_use():
+            if (kind, index) not in _uuids:
+                _uuids[kind, index] = _uuid(kind, module.get_device_properties(index))
+        # Nothing else tells that MPS is in use without starting Metal.
+        if any(tensor.is_mps for group in optimizer.param_groups for tensor in group["params"][:1]):
+            _read_mps_counters()
 
 
 def capturing() -> bool:
-    """Whether a graph capture is under way, which any device call of ours would break."""
-    return any(getattr(module, "is_current_stream_capturing", bool)() for module, _ in _in_use())
+    """Whether this thread is capturing a graph, which any device call of ours would break."""
+    return any(getattr(module, "is_current_stream_capturing", bool)() for _, module in initialised())
 
 
 def synchronize() -> None:
-    for module, index in _in_use():
+    for _, module, index in _in_use():
         module.synchronize(index)
+    if mps := _available_mps():
+        mps.synchronize()
 
 
 def empty_cache() -> int:
     """Returns the bytes given back to the drivers."""
-    freed = 0
-    for module, index in _in_use():
-        before = module.memory_reserved(index)
+    in_use = _in_use()
+
+    def reserved() -> int:  # summed, because one call may empty every device's cache
+        return sum(_counters(module, index)["reserved"] for _, module, index in in_use)
+
+    before = reserved()
+    for _, module, index in in_use:
         with module.device(index):
             module.empty_cache()
-        freed += before - module.memory_reserved(index)
-    return freed
+    return max(0, before - reserved()) + _empty_mps_cache()
+
+
+def initialised() -> list[tuple[str, Any]]:
+    """The kind and the torch module of each GPU runtime that has started. torch may be half imported."""
+    is_rocm = getattr(sys.modules.get("torch.version"), "hip", None)
+    modules = {"rocm" if is_rocm else "cuda": "torch.cuda", "xpu": "torch.xpu"}
+    return [
+        (kind, sys.modules[name])
+        for kind, name in modules.items()
+        if getattr(sys.modules.get(name), "is_initialized", bool)()
+    ]
+
+
+def _in_use() -> list[tuple[str, Any, int]]:
+    """Only devices that hold memory: a call on any other would open a context there."""
+    return [
+        (kind, module, index)
+        for kind, module in initialised()
+        for index in range(module.device_count())
+        if _counters(module, index)["reserved"]
+    ]
+
+
+def _counters(module: Any, index: int) -> dict[str, Any]:
+    try:
+        stats = module.memory_stats_as_nested_dict(index)
+    except RuntimeError:  # a pluggable allocator keeps none
+        return {"reserved": 0}
+    return {
+        "allocated": stats["allocated_bytes"]["all"]["current"],
+        "reserved": stats["reserved_bytes"]["all"]["current"],
+        "retries": stats.get("num_alloc_retries"),
+    }
+
+
+def _uuid(kind: str, properties: Any) -> str | None:
+    if not hasattr(properties, "uuid"):
+        return None
+    if kind == "rocm":  # HIP's 16 bytes are the card's id as text
+        return bytes.fromhex(str(properties.uuid).replace("-", "")).decode("latin-1")
+    return str(properties.uuid)
+
+
+def _available_mps() -> Any:
+    """torch cannot say whether MPS has started, so on a Mac a request always goes to it."""
+    backend = sys.modules.get("torch.backends.mps")
+    return sys.modules["torch.mps"] if backend and backend.is_available() else None
+
+
+def _empty_mps_cache() -> int:
+    if not (mps := _available_mps()):
+        return 0
+    before = mps.driver_allocated_memory()
+    mps.empty_cache()
+    if _mps_counters:
+        _read_mps_counters()
+    return max(0, int(before - mps.driver_allocated_memory()))
+
+
+def _read_mps_counters() -> None:
+    mps = sys.modules["torch.mps"]
+    allocated, reserved = mps.current_allocated_memory(), mps.driver_allocated_memory()
+    _mps_counters.update(allocated=allocated, reserved=reserved, retries=None)
+
+
+os.register_at_fork(after_in_child=_mps_counters.clear)

@@ -1,0 +1,129 @@
+"""How much memory is left, and giving some back, with no vendor branch in the caller."""
+
+from __future__ import annotations
+
+import os
+import re
+from importlib import import_module
+from typing import Any
+
+from devwatch import limits
+from devwatch.agent import devices, heap
+from devwatch.api.detection import detect
+from devwatch.errors import UserError
+from devwatch.model import Reading
+from devwatch.sources.cgroup import read_cgroup
+from devwatch.sources.host import Host
+
+CPU_MARGIN = 0.95  # the rest is left to the system and to loader workers
+_DEVICE = re.compile(r"(cpu|cuda|rocm|xpu|mps)(?::(\d{1,4}))?")
+
+
+def free_memory(
+    device: Any = None, fraction: float | None = None, group: Any = None, empty_cache: bool = False
+) -> int:
+    """The bytes that this process can still use on `device`, by default the current one.
+
+    `fraction` stands in for the env limit. With a torch.distributed `group`, every rank must call,
+    and each gets the least of all. `empty_cache` releases caches first.
+    """
+    device_type, index = _resolve(device)
+    kind = _kind_of(device_type)
+    if fraction is None:
+        variables = {name: os.environ.get(name, "") for name in limits.VARIABLES[kind]}
+        fraction = limits.fraction_for(kind, limits.read_fractions(variables))
+    else:
+        fraction = limits.parse_fraction("fraction", fraction)
+    if empty_cache:
+        _empty_cache()
+    if kind == "host":
+        usable = int(_least_usable(fraction, Host().read(), read_cgroup()) * CPU_MARGIN / _ranks_here())
+    elif kind == "mps":
+        usable = _least_usable(fraction, Host().read())
+    else:
+        usable = _usable_on_gpu(kind, device_type, index, fraction)
+    return usable if group is None else _least_in(group, usable, device_type, index)
+
+
+def empty_cache() -> int:
+    """Gives back freed host memory and each device's cache. Returns the bytes; 0 during a graph capture."""
+    if devices.capturing():
+        return 0
+    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
+    return devices.empty_cache() + (host or 0)
+
+
+_empty_cache = empty_cache  # free_memory's argument hides the name
+
+
+def synchronize() -> None:
+    """Waits for the work queued on each device in use. Does nothing during a graph capture."""
+    if devices.capturing():
+        return
+    devices.synchronize()
+    if not devices.any_in_use():  # a pluggable allocator does not tell where it holds memory
+        for _, module in devices.initialised():
+            module.synchronize()
+
+
+def _resolve(device: Any) -> tuple[str, int | None]:
+    if device is None or isinstance(device, int):
+        if device is not None and device < 0:
+            raise UserError(f"device={device} is not a device's index")
+        return detect().device_type, device
+    match = _DEVICE.fullmatch(str(device))
+    if match is None:
+        raise UserError(f"device={device!r} is not one of cpu, cuda, xpu and mps; write it like 'cuda:1'")
+    device_type = "cuda" if match[1] == "rocm" else match[1]
+    if device_type != "cpu" and device_type != detect().device_type:
+        raise UserError(f"device={device!r}, but torch has no {device_type} here; run `devwatch doctor`")
+    return device_type, None if match[2] is None else int(match[2])
+
+
+def _kind_of(device_type: str) -> str:
+    if device_type == "cuda" and import_module("torch").version.hip:
+        return "rocm"
+    return "host" if device_type == "cpu" else device_type
+
+
+def _usable_on_gpu(kind: str, device_type: str, index: int | None, fraction: float | None) -> int:
+    module = getattr(import_module("torch"), device_type)
+    if index is None:
+        index = module.current_device()
+    elif index >= module.device_count():
+        raise UserError(f"there is no {device_type}:{index}; torch sees {module.device_count()} device(s)")
+    source = f"{kind}:{index}"
+    if kind == "xpu":  # its mem_get_info raises on many cards
+        total = module.get_device_properties(index).total_memory
+        return limits.usable(Reading(source, source, total), fraction, module.memory_reserved(index)) or 0
+    free, total = module.mem_get_info(index)
+    return _least_usable(fraction, Reading(source, source, total, free))
+
+
+def _least_usable(fraction: float | None, *readings: Reading | None) -> int:
+    pools = [reading for reading in readings if reading is not None]
+    known = [usable for pool in pools if (usable := limits.usable(pool, fraction)) is not None]
+    if not known:
+        raise OSError(f"free memory is unknown: {pools[0].reason}")
+    return min(known)
+
+
+def _ranks_here() -> int:
+    """How many processes share this machine's RAM."""
+    for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"):
+        if value := os.environ.get(name, "").strip():
+            if not re.fullmatch(r"0*[1-9][0-9]{0,8}", value):
+                raise UserError(f"{name}={value!r} is not a number of processes")
+            return int(value)
+    return 1
+
+
+def _least_in(group: Any, usable: int, device_type: str, index: int | None) -> int:
+    torch, distributed = import_module("torch"), import_module("torch.distributed")
+    carriers = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    carrier = "cpu" if "cpu" in carriers else carriers[0]  # NCCL moves only GPU tensors
+    if carrier == device_type != "cpu" and index is not None:
+        carrier = f"{carrier}:{index}"
+    least = torch.tensor([usable], dtype=torch.int64, device=carrier)  # a float would round it
+    distributed.all_reduce(least, op=distributed.ReduceOp.MIN, group=group)
+    return int(least.item())
