@@ -5,11 +5,11 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
     to the supervisor
       hello     role ("agent", or "exec" for a wrapper that speaks for its job), dry_run, job_pid (exec only)
       state     steps, state_bytes, devices; sent when it changes, at most once a second
-      progress  id, and what the action has to say so far
+      progress  id, written_bytes, total_bytes; when a save starts, and every second until its result
       result    id, outcome, detail, freed_bytes
       event     event, level, fields: something that the job's own supervisor should log
     to the job
-      request   id, action, timeout
+      request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result)
 
 Who is speaking comes from the socket's credentials, never from a message.
 """

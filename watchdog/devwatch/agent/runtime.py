@@ -2,47 +2,40 @@
 
 Device calls from a second thread open contexts, break graph captures and can corrupt memory. So the
 listener only queues, and the work runs on the job's thread: after an optimizer step, in `safe_point()`,
-or, in a job that takes no steps, before its next forward pass.
+or, in a job that is taking no steps, before its next forward pass.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from devwatch import protocol
 from devwatch.agent import caches, devices
+from devwatch.agent.checkpoint import folders, script
+from devwatch.agent.checkpoint.checkpointer import Checkpointer
+from devwatch.agent.hooks import ForwardWatch, hook_optimizers
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import Link
-from devwatch.model import Result
+from devwatch.agent.requests import Request, Work, WorkQueue
+from devwatch.agent.steps import steps
+from devwatch.model import Level, Result
+
+Callback = TypeVar("Callback", bound=Callable[[], object])
 
 STATE_SECONDS = 1.0
-# With no device in use, waiting longer for a safe point gains only a garbage collection.
-HOST_ONLY_PATIENCE_SECONDS = 2.0
+STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
 
-
-@dataclass(frozen=True)
-class Work:
-    at_safe_point: Callable[[], Result]
-    while_idle: Callable[[], Result]  # on the listener's thread, when no safe point came in time
-
-
+# A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
     "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
     "empty_cache": Work(caches.empty_cache, caches.empty_cache_while_idle),
 }
-
-
-@dataclass(frozen=True)
-class Request:
-    work: Work
-    deadline: float
-    generation: int
 
 
 class Agent:
@@ -51,62 +44,65 @@ class Agent:
         addresses = [*filter(None, [own_wrapper]), *protocol.daemon_addresses()]
         hello = {"role": "agent", "dry_run": bool(os.environ.get("DEVWATCH_DRY_RUN"))}
         self.link = Link(addresses, hello, self._accept, self._tick)
-        self.steps = 0
-        self._pending: dict[int, Request] = {}  # whichever thread pops a request serves it
-        self._forward_hook: Any = None
+        self.checkpointer = Checkpointer(self.link.emit)
+        self._queue = WorkQueue()
+        self._forward = ForwardWatch(lambda _module: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
         self._report_due = 0.0
+        self._has_stepped = False
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._queue.waiting:
+            self._serve_queue()
+        if self.checkpointer.wants_next_step:
+            devices.observe(optimizer)
+            self.checkpointer.guard(self.checkpointer.after_step)
+            if not self._has_stepped:
+                self._has_stepped = True
+                self.checkpointer.guard(self._report_state)
 
     def safe_point(self) -> None:
-        if not self._pending or devices.capturing():
-            return
-        for request_id in list(self._pending):
-            if request := self._pending.pop(request_id, None):
-                self._answer(request_id, request, request.work.at_safe_point)
+        if self._queue.waiting:
+            self._serve_queue()
+        if self.checkpointer.is_wanted():
+            self.checkpointer.guard(self.checkpointer.safe_point)
+
+    def abandon_after_fork(self) -> None:
+        self.link.abandon_after_fork()
+        self.checkpointer.abandon_after_fork()
+        self._forward.abandon_after_fork()
+
+    def _serve_queue(self) -> None:
+        with contextlib.suppress(Exception):
+            self._queue.serve()
 
     def _accept(self, message: protocol.Message) -> None:
-        if message.get("type") != "request":
+        if message["type"] != "request":
             return
-        work = WORK.get(message["action"])
-        if work is None:
-            detail = "the devwatch in this job is too old for that action"
-            self.link.send("result", id=message["id"], outcome="skipped", detail=detail)
-            return
-        patience = message["timeout"]
-        if not devices.any_in_use():
-            patience = min(patience, HOST_ONLY_PATIENCE_SECONDS)
-        self._pending[message["id"]] = Request(work, time.monotonic() + patience, self.link.generation)
-
-    def _answer(self, request_id: int, request: Request, perform: Callable[[], Result]) -> None:
-        if request.generation != self.link.generation:
-            return
-        try:
-            result = perform()
-        except Exception as error:  # noqa: BLE001 - a fault of ours never reaches the job
-            result = Result("failed", f"{type(error).__name__}: {error}"[:1000])
-        self.link.send("result", id=request_id, **asdict(result))
+        request = Request(self.link, message)
+        if message["action"] == "checkpoint":
+            self.checkpointer.accept(request)
+        elif work := WORK.get(message["action"]):
+            self._queue.waiting[request] = work
+        else:
+            request.answer(Result("skipped", "the devwatch in this job is too old for that action"))
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        for request_id, request in list(self._pending.items()):
-            if now >= request.deadline and self._pending.pop(request_id, None) is not None:
-                self._answer(request_id, request, request.work.while_idle)
-        self._hook_forward_passes(wanted=bool(self._pending) and not self.steps)
-        if now >= self._report_due:
-            self._report_due = now + STATE_SECONDS
+        self.checkpointer.tick()
+        self._queue.serve_overdue()
+        patience = STEP_PATIENCE_SECONDS if steps.taken else 0.0
+        waiting = any(request.waited >= patience for request in list(self._queue.waiting))
+        self._forward.switch(on=waiting and _torch_is_ready)
+        if time.monotonic() >= self._report_due:
             self._report_state()
 
-    def _hook_forward_passes(self, *, wanted: bool) -> None:
-        """The hook slows every module call, so it is in place only while a request waits."""
-        if wanted and self._forward_hook is None and _torch_is_ready:
-            modules = sys.modules["torch.nn.modules.module"]
-            self._forward_hook = modules.register_module_forward_pre_hook(_before_forward)
-        elif not wanted and self._forward_hook is not None:
-            self._forward_hook.remove()
-            self._forward_hook = None
-
     def _report_state(self) -> None:
-        state = {"steps": self.steps, "devices": devices.figures() if _torch_is_ready else []}
+        self._report_due = time.monotonic() + STATE_SECONDS
+        state = {
+            "steps": steps.taken,
+            "state_bytes": self.checkpointer.state_bytes,
+            "devices": devices.figures() if _torch_is_ready else [],
+        }
         if self._reported != (self.link.generation, state):
             self._reported = self.link.generation, state
             self.link.send("state", **state)
@@ -124,48 +120,75 @@ def attach() -> None:
     """
     global _agent, _installed
     if _agent is None:
+        folders.home()  # fixed now: the script may change its working directory
         _agent = Agent()
         _agent.link.start()
     if not _installed:
         _installed = True
         os.register_at_fork(after_in_child=_forget_agent)
-        when_imported("torch", _hook_optimizers)
+        atexit.register(_at_exit)
+        when_imported("torch", _hook_torch)
 
 
 def safe_point() -> None:
     """Marks a place where devwatch may do its work on this thread. Nearly free when there is none."""
-    if _agent is not None and not (_torch_is_ready and _is_compiling()):
-        with contextlib.suppress(Exception):
-            _agent.safe_point()
+    if not (_torch_is_ready and sys.modules["torch"].compiler.is_compiling()) and _agent is not None:
+        _agent.safe_point()
 
 
-def _hook_optimizers() -> None:
+def on_pressure(callback: Callback) -> Callback:
+    """Has `callback()` run on the job's thread at every checkpoint, after devwatch's own save.
+
+    Where that save is impossible the callback stands in for it, and may return the path that it wrote.
+    Also a decorator.
+    """
+    if not callable(callback):
+        raise TypeError(f"on_pressure() needs a function, not a {type(callback).__name__}")
+    script.callbacks.append(callback)
+    attach()
+    return callback
+
+
+def emit(event: str, level: Level = "info", /, **fields: Any) -> None:
+    """Logs an event through the job's supervisor, if it has one."""
+    if _agent is not None:
+        _agent.link.emit(event, level, **fields)
+
+
+def _hook_torch() -> None:
     global _torch_is_ready
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_step)
+    hook_optimizers(_before_step, _after_step)
     _torch_is_ready = True
 
 
-def _after_step(*_: object) -> None:
-    if _is_compiling():
+def _before_step(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    try:
+        is_outermost = steps.enter()
+    except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
-    if _agent is None:  # a forked child that trains is a rank, not a loader worker
-        with contextlib.suppress(Exception):
+    if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):
+        has_closure = any(map(callable, [*arguments[1:], options.get("closure")]))
+        _agent.checkpointer.guard(boundary.before_step, has_closure)
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    try:
+        is_outermost = steps.leave(optimizer)
+        if _agent is None:  # a forked child that trains is a rank, not a loader worker
             attach()
+    except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
+        return
+    if is_outermost and _agent is not None:
+        _agent.after_step(optimizer)
+
+
+def _at_exit() -> None:
     if _agent is not None:
-        _agent.steps += 1
-        safe_point()
-
-
-def _before_forward(*_: object) -> None:
-    safe_point()
-
-
-def _is_compiling() -> bool:
-    return bool(sys.modules["torch"].compiler.is_compiling())
+        _agent.checkpointer.at_exit()
 
 
 def _forget_agent() -> None:
     global _agent
     if _agent is not None:
-        _agent.link.abandon_after_fork()
+        _agent.abandon_after_fork()
         _agent = None

@@ -1,0 +1,250 @@
+"""When to save: on a request, on SIGTERM, or as the job dies of a memory error.
+
+The first two wait for a step boundary, on which all ranks agree. When their time is nearly up (a long
+validation, a rank that does not answer) they settle for the last whole step's weights, as a crash must.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from types import FrameType
+
+from devwatch.agent import devices
+from devwatch.agent.checkpoint import folders, script
+from devwatch.agent.checkpoint.boundary import Boundary
+from devwatch.agent.checkpoint.crashes import CrashWatch, memory_cause
+from devwatch.agent.checkpoint.frameworks import framework_in
+from devwatch.agent.checkpoint.inventory import take_inventory
+from devwatch.agent.checkpoint.ranks import Crew, current_team
+from devwatch.agent.checkpoint.saving import Moment, Save
+from devwatch.agent.checkpoint.signals import Signals
+from devwatch.agent.hooks import ForwardWatch
+from devwatch.agent.requests import Request, describe
+from devwatch.agent.steps import is_updating_weights, stack, steps
+from devwatch.model import Emit, Result
+
+SIGTERM_PATIENCE_SECONDS = 10.0  # torchrun, Slurm and Kubernetes kill 30 s after it
+SETTLE_AFTER = 0.75  # of the time allowed
+STOP_WAIT_SECONDS = 3.0  # for the SIGTERM that was announced
+PROGRESS_SECONDS = 1.0
+_NO_BOUNDARY = "the job reached no step boundary; call devwatch.safe_point() where it may be interrupted"
+
+
+class Checkpointer:
+    def __init__(self, emit: Emit) -> None:
+        self.state_bytes = 0
+        self.boundary: Boundary | None = None
+        self.wants_next_step = True  # so that a healthy step costs one test of this flag
+        self._emit = emit
+        self._unasked = not os.environ.get("DEVWATCH_DRY_RUN")
+        self._saves_on_sigterm = self._unasked and bool(os.environ.get("DEVWATCH_SAVE_ON_SIGTERM"))
+        self._requests: dict[Request, bool] = {}  # whichever thread pops a request answers it
+        self._sigterm_at: float | None = None
+        self._save: Save | None = None
+        self._saved: tuple[int, Result] | None = None
+        self._progress_due = 0.0
+        self._surveyed = 0  # optimizers that `state_bytes` takes into account
+        self._distributed = False
+        self._needs_all_ranks = False
+        self._signals = Signals(self._on_sigterm)
+        self._any_forward = ForwardWatch(lambda _module: self.guard(self.safe_point))
+        self._crashes = CrashWatch(lambda error: self.guard(self._on_crash, error))
+        self._crashes.install()
+
+    # On the listener's thread
+
+    def accept(self, request: Request) -> None:
+        if steps.taken or script.callbacks:
+            self._requests[request] = True
+        else:
+            request.answer(Result("skipped", "the job has taken no optimizer step yet"))
+
+    def tick(self) -> None:
+        self.wants_next_step = True
+        if save := self._save:
+            if time.monotonic() >= self._progress_due:
+                self._report(save)
+            return
+        for request in list(self._requests):
+            if result := self._result_for_this_step():
+                self._answer(request, result)
+            elif request.waited >= request.timeout:
+                self._answer(request, Result("timed_out", _NO_BOUNDARY))
+        self._any_forward.switch(on=self._would_settle())
+        if self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
+            os.kill(os.getpid(), signal.SIGTERM)  # only its handler can take the job's thread now
+
+    # On the job's thread
+
+    def guard(self, work: Callable[..., None], *arguments: object) -> None:
+        """Keeps our errors from the job, but not those of its signal handlers, which run afterwards."""
+        try:
+            work(*arguments)
+        except Exception as error:  # noqa: BLE001
+            self._emit("checkpoint_warning", "warning", detail=f"an internal error: {describe(error)}")
+        finally:
+            if self._save is None and self._sigterm_at is None:
+                self._release_signals()
+
+    def after_step(self) -> None:
+        if self._save is not None or devices.capturing():
+            return
+        self._survey()
+        if steps.taken == 1 or not steps.all_have_stepped() or self.boundary is not None:
+            return
+        self.wants_next_step = False
+        if team := current_team():
+            crew = team.agree(steps.taken, wanted=self.is_wanted())
+            self.wants_next_step |= team.agreeing
+        else:
+            crew = Crew() if self.is_wanted() else None
+        if crew is not None:
+            self.boundary = Boundary(crew, self._at_boundary, self.guard)
+
+    def safe_point(self) -> None:
+        if self._save is None and self._would_settle() and steps.thread in (None, threading.get_ident()):
+            frames = stack()
+            if not (devices.capturing() or is_updating_weights(frames)):
+                self._save_midway(frames, "no step boundary came in time")
+
+    def at_exit(self) -> None:
+        """A SIGTERM that was put off must still arrive."""
+        if self._sigterm_at is not None:
+            self.guard(self._save_midway, [], "the job was ending")
+
+    def abandon_after_fork(self) -> None:
+        self._unasked, self._sigterm_at = False, None
+        self._signals.abandon_after_fork()
+        self._any_forward.abandon_after_fork()
+        if self.boundary is not None:
+            self.boundary.cancel()
+
+    def _survey(self) -> None:
+        self._crashes.install()
+        if self._saves_on_sigterm:
+            self._signals.intercept_sigterm()
+        if len(steps.optimizers()) > self._surveyed and (not self._surveyed or steps.all_have_stepped()):
+            self._surveyed = len(steps.optimizers())
+            inventory = take_inventory()
+            self.state_bytes = inventory.size()
+            self._distributed = current_team() is not None  # a crash may come after the group is destroyed
+            self._needs_all_ranks = self._distributed and (inventory.sharded or not inventory.replicated)
+
+    def _at_boundary(self, moment: Moment) -> None:
+        self.boundary = None
+        if self.is_wanted() or moment.crew.size > 1:
+            self._run(moment)
+
+    def _on_sigterm(self) -> None:
+        if self._save is None and self._sigterm_at is None:
+            if self._saves_on_sigterm and not self._result_for_this_step():
+                self._sigterm_at, self.wants_next_step = time.monotonic(), True
+                self._signals.hold()
+            else:
+                self._release_signals()
+        elif self._save is None and self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
+            self.guard(self._save_midway, stack(), "no step boundary came soon after SIGTERM")
+
+    def _on_crash(self, error: BaseException) -> None:
+        cause = memory_cause(error)
+        if self._unasked and cause and self._sigterm_at is None:  # after SIGTERM, dead workers are no news
+            self._emit("job_error", "error", kind=cause[0], message=describe(cause[1]))
+        if self._unasked and (steps.taken or script.callbacks) and (cause or self._sigterm_at is not None):
+            errors = [error, cause[1]] if cause else [error]
+            frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
+            self._save_midway(
+                frames, "the job crashed", may_meet=cause is not None and cause[0] == "dead_worker"
+            )
+
+    def _save_midway(self, frames: list[FrameType], reason: str, *, may_meet: bool = False) -> None:
+        if result := self._result_for_this_step():
+            self._conclude(result)
+            return
+        moment = Moment(
+            framework=framework_in(frames), flaws=[f"{reason}: buffers and random states moved on"]
+        )
+        if is_updating_weights(frames):
+            moment.flaws.append("it came inside an optimizer step: some weights are one update ahead")
+        elif steps.taken and not steps.all_have_stepped():
+            moment.flaws.append("not every optimizer had taken the last step")
+        team = current_team()
+        if team and self._needs_all_ranks and may_meet:  # every rank may have lost its loader at this step
+            moment.crew, moment.patience = team.meet(f"crash-{steps.taken}"), SIGTERM_PATIENCE_SECONDS
+        else:
+            moment.alone = self._distributed
+        self._run(moment)
+
+    def _run(self, moment: Moment) -> None:
+        result = Result("failed", "the save was interrupted")
+        try:
+            self._save = save = Save(moment, self._emit)
+            self._signals.hold()
+            self._any_forward.switch(on=False)
+            self._report(save)
+            result = _once_a_node(save) if moment.alone else save.run()
+        finally:
+            self._conclude(result)
+
+    def _conclude(self, result: Result) -> None:
+        requests = list(self._requests)
+        if result.outcome == "done":
+            self._saved = steps.taken, result
+        elif not requests:
+            self._emit("checkpoint_warning", "warning", detail=f"nothing was saved: {result.detail}")
+        try:
+            for request in requests:
+                self._answer(request, result)
+            if result.outcome == "done" and any(request.stopping for request in requests):
+                self._signals.wait_for_sigterm(STOP_WAIT_SECONDS)  # rather than go on leaking
+        finally:
+            self._save = self._sigterm_at = None
+
+    def _release_signals(self) -> None:
+        if self._signals.held and not self._saves_on_sigterm:
+            self._signals.restore()
+        self._signals.release()
+
+    # On either
+
+    def is_wanted(self) -> bool:
+        return bool(self._requests) or self._sigterm_at is not None
+
+    def _would_settle(self) -> bool:
+        if not steps.taken:  # only the script's callbacks can save, and any safe point will do
+            return self.is_wanted()
+        late = any(request.waited >= SETTLE_AFTER * request.timeout for request in list(self._requests))
+        return not self._needs_all_ranks and (
+            late or self._sigterm_waited() >= SETTLE_AFTER * SIGTERM_PATIENCE_SECONDS
+        )
+
+    def _sigterm_waited(self) -> float:
+        arrived = self._sigterm_at
+        return 0.0 if arrived is None else time.monotonic() - arrived
+
+    def _result_for_this_step(self) -> Result | None:
+        return self._saved[1] if self._saved and self._saved[0] == steps.taken > 0 else None
+
+    def _report(self, save: Save) -> None:
+        self._progress_due = time.monotonic() + PROGRESS_SECONDS
+        total = max(save.total_bytes or self.state_bytes, save.written_bytes)
+        for request in list(self._requests):
+            request.report(written_bytes=save.written_bytes, total_bytes=total)
+
+    def _answer(self, request: Request, result: Result) -> None:
+        if self._requests.pop(request, False):
+            request.answer(result)
+
+
+def _once_a_node(save: Save) -> Result:
+    """Ranks that could not agree often fail together. One file serves them all."""
+    if (team := current_team()) is None:
+        return save.run()
+    deed = f"alone-{steps.taken}-{socket.gethostname()}-{folders.home()}"
+    return Result(**team.once(deed, lambda: asdict(save.run())))

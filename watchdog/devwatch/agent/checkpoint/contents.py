@@ -1,0 +1,99 @@
+"""What goes into `checkpoint.pt`: references to the live tensors, in containers that `weights_only` opens."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from devwatch.agent.checkpoint.inventory import Inventory, is_a
+from devwatch.agent.requests import describe
+
+FORMAT = 1  # raised only when an older reader would misread a newer file
+
+# Wrappers, and the attribute that each adds to the keys of what it wraps.
+_WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_LEFT_OUT = object()
+
+
+class Contents:
+    """Collects states, and notes in `missing` whatever cannot be stored."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.missing: list[str] = []
+        self._inventory = inventory
+
+    def weights(self) -> dict[str, Any]:
+        inventory = self._inventory
+        loose = [inventory.loose_parameters(optimizer) for optimizer in inventory.optimizers]
+        return {
+            "models": [self._model(model) for model in inventory.models],
+            "optimizers": self._states(inventory.optimizers),
+            "loose_parameters": self.plain(loose, "parameters"),
+        }
+
+    def small_states(self) -> dict[str, Any]:
+        return {
+            kind: self._states(getattr(self._inventory, kind)) for kind in ("schedulers", "scalers", "extras")
+        }
+
+    def plain(self, value: Any, where: str) -> Any:
+        torch = sys.modules["torch"]
+        if type(value) in _SCALARS or isinstance(value, torch.dtype | torch.device | torch.Size):
+            return value
+        if isinstance(value, torch.Tensor):
+            return _plain_tensor(value, where)
+        if isinstance(value, Mapping):
+            pairs = ((self.plain(k, where), self.plain(v, f"{where}.{k}")) for k, v in value.items())
+            kept = {k: v for k, v in pairs if k is not _LEFT_OUT and v is not _LEFT_OUT}
+            return Counter(kept) if isinstance(value, Counter) else kept
+        if sequence := next((kind for kind in (list, tuple, set) if isinstance(value, kind)), None):
+            items = [self.plain(item, where) for item in value]
+            return _LEFT_OUT if any(item is _LEFT_OUT for item in items) else sequence(items)
+        if is_a(value, "generic") and type(value.item()) in _SCALARS:  # one of numpy's numbers
+            return value.item()
+        if not callable(value):  # code is not state: the script makes it again
+            self.missing.append(f"{where}, a {type(value).__name__}, cannot be stored without pickle")
+        return _LEFT_OUT
+
+    def _model(self, model: Any) -> dict[str, Any]:
+        state = model.state_dict()
+        bare = OrderedDict(
+            self.plain({bare_key(model, k): v for k, v in state.items()}, type(model).__name__)
+        )
+        versions = getattr(state, "_metadata", {})  # by module; they steer load_state_dict
+        bare._metadata = self.plain({bare_key(model, k): v for k, v in versions.items()}, "versions")  # type: ignore[attr-defined]
+        return bare
+
+    def _states(self, objects: list[Any]) -> list[Any]:
+        return [self._state(found) for found in objects]
+
+    def _state(self, found: Any) -> Any:
+        name = type(found).__name__
+        try:
+            state = self.plain(found.state_dict(), name)
+        except MemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the weights are still worth saving
+            self.missing.append(f"{name} gave no state ({describe(error)})")
+            return None
+        return None if state is _LEFT_OUT else state
+
+
+def bare_key(model: Any, key: str) -> str:
+    """`key` as it would be with no DDP or torch.compile at any depth."""
+    kept, module = [], model
+    for part in key.split("."):
+        if not any(part == added and is_a(module, wrapper) for wrapper, added in _WRAPPERS.items()):
+            kept.append(part)
+        module = getattr(module, part, None) if is_a(module, "Module") else None
+    return ".".join(kept)
+
+
+def _plain_tensor(tensor: Any, where: str) -> Any:
+    detached = tensor.detach()
+    if type(detached) is not sys.modules["torch"].Tensor:
+        raise TypeError(f"{where} is a {type(tensor).__name__}, which cannot be stored without pickle")
+    return detached

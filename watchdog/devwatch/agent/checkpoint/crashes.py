@@ -1,0 +1,69 @@
+"""Noticing that the job is about to die of a memory error, while its state is still there."""
+
+from __future__ import annotations
+
+import mmap
+import re
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from devwatch.agent.checkpoint.inventory import is_a
+
+# Address space only. Under `ulimit -v`, giving it back leaves room for the save.
+RESERVE_BYTES = 32 << 20
+
+# torch raises these as plain RuntimeErrors.
+_MESSAGES = {
+    "dead_worker": re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
+    "device_oom": re.compile(r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory"),
+    "memory_error": re.compile(
+        r"DefaultCPUAllocator|std::bad_alloc|unable to (allocate shared memory|write to file </torch_|mmap)"
+    ),
+}
+
+
+def memory_cause(error: BaseException | None) -> tuple[str, BaseException] | None:
+    """The kind of memory error behind `error`, and that error itself."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if kind := _kind(error):
+            return kind, error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+class CrashWatch:
+    def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
+        self._on_crash = on_crash
+        self._reserve = mmap.mmap(-1, RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+        self._hook: object = None
+        self._seen: int | None = None
+
+    def install(self) -> None:
+        """Gets ahead of the current `sys.excepthook`. Repeat it: the script may set another."""
+        previous = sys.excepthook
+        if previous is self._hook:
+            return
+
+        def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            try:
+                if self._seen != id(error):  # `previous` may lead to an earlier hook of ours
+                    self._seen = id(error)
+                    self._reserve.close()
+                    self._on_crash(error)
+            finally:
+                previous(kind, error, traceback)
+
+        sys.excepthook = self._hook = hook
+
+
+def _kind(error: BaseException) -> str | None:
+    if isinstance(error, MemoryError):
+        return "memory_error"
+    if is_a(error, "OutOfMemoryError"):
+        return "device_oom"
+    if isinstance(error, RuntimeError):
+        return next((kind for kind, message in _MESSAGES.items() if message.search(str(error))), None)
+    return None

@@ -1,0 +1,145 @@
+"""Where checkpoints live. Each is written as a draft and then renamed, so every `step-N` is whole."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import re
+import shutil
+import socket
+import time
+from functools import cache
+from pathlib import Path
+
+from devwatch.agent.checkpoint.files import rename_durably
+from devwatch.errors import UserError
+from devwatch.sources.kernel_files import read_optional
+
+MAIN_FILE = "checkpoint.pt"
+KEPT = 2
+_SUBFOLDER = "checkpoints"
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+# What this process wrote or resumed from, oldest first. Nothing else is pruned: it may be another script's.
+_lineage: list[Path] = []
+
+
+@cache
+def home() -> Path:
+    """This run's folder of checkpoints. It is made only when there is something to save."""
+    own_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    own_run = Path(os.environ.get("DEVWATCH_OUTPUT_DIR") or "devwatch-output", own_name)
+    return Path(os.environ.get("DEVWATCH_RUN_DIR") or own_run).absolute() / _SUBFOLDER
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / "ranks" / f"{rank}.pt" if rank else folder / MAIN_FILE
+
+
+def new_draft() -> Path:
+    _make_home()
+    prefix = f".draft-{socket.gethostname()}-"
+    for abandoned in home().glob(f"{prefix}*"):
+        if _has_ended(abandoned.name.removeprefix(prefix)):
+            shutil.rmtree(abandoned, ignore_errors=True)
+    draft = home() / f"{prefix}{os.getpid()}"
+    draft.mkdir(mode=0o700)
+    return draft
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Filling the disk would break the job's own writes as well."""
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(errno.ENOSPC, f"{size >> 20} MiB are needed and {free >> 20} MiB are free", str(home()))
+
+
+def publish(draft: Path, step: int) -> Path:
+    folder = _free_name(step)
+    rename_durably(draft, folder)
+    _extend_lineage(folder)
+    return folder
+
+
+def link(folder: Path, step: int) -> None:
+    """Lets this node's run folder lead to a checkpoint in another's."""
+    _make_home()
+    name = _free_name(step)
+    name.symlink_to(folder)
+    _extend_lineage(name)
+
+
+def was_told_to_resume() -> bool:
+    return bool(os.environ.get("DEVWATCH_RESUME_DIR"))
+
+
+def is_resumable_run() -> bool:
+    return bool(os.environ.get("DEVWATCH_RUN_DIR")) or was_told_to_resume()
+
+
+def candidates() -> list[Path]:
+    """The files to resume from, best first: this run's, then those that --resume names."""
+    run, earlier = os.environ.get("DEVWATCH_RUN_DIR"), os.environ.get("DEVWATCH_RESUME_DIR")
+    own = _files_in(home()) if run else []
+    if not earlier:
+        return own
+    given = Path(earlier).absolute()
+    named = [path for path in (given, given / MAIN_FILE) if path.is_file()]
+    named = named or _files_in(given / _SUBFOLDER) or _files_in(given)
+    if not (own or named):
+        raise UserError(
+            f"{given} holds no checkpoint; give --resume a run's folder, a step's or a {MAIN_FILE}"
+        )
+    return own + named
+
+
+def adopt(file: Path) -> None:
+    """Makes a checkpoint of this run that was resumed from, and those before it, ours to prune."""
+    own = _files_in(home())
+    if file in own:
+        _lineage[:] = [older.parent for older in reversed(own[own.index(file) :])]
+
+
+def is_in_memory(folder: Path) -> bool:
+    device = folder.stat().st_dev
+    mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs) "
+    return re.search(mount.encode(), read_optional("/proc/self/mountinfo")) is not None
+
+
+def _make_home() -> None:
+    home().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    home().mkdir(mode=0o700, exist_ok=True)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The furthest step first. Times are not compared: a copy changes them."""
+    names = filter(None, (_NAME.fullmatch(path.name) for path in folder.glob("step-*")))
+    ordered = sorted(names, key=lambda name: (int(name[1]), int(name[2] or 1)), reverse=True)
+    return [file for name in ordered if (file := folder / name[0] / MAIN_FILE).is_file()]
+
+
+def _free_name(step: int) -> Path:
+    repeats = (f".{number}" for number in itertools.count(2))
+    names = (home() / f"step-{step:08}{suffix}" for suffix in itertools.chain([""], repeats))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _extend_lineage(newest: Path) -> None:
+    _lineage.append(newest)
+    for old in _lineage[:-KEPT]:
+        if old.is_symlink():
+            old.unlink()
+        else:
+            (old / MAIN_FILE).unlink(missing_ok=True)  # first, so that no half-removed one looks whole
+            shutil.rmtree(old, ignore_errors=True)
+    del _lineage[:-KEPT]
+
+
+def _has_ended(pid: str) -> bool:
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except (PermissionError, ValueError):
+        return False
+    return int(pid) == os.getpid()  # in a container, every try has the same PID

@@ -1,0 +1,183 @@
+"""How the ranks of one job agree, through the key-value store that torch.distributed already has.
+
+No collective is used, so a rank that is slow, dead or unguarded makes the others give up, not hang.
+Each question is a log to which every rank appends one answer; a rank that tires of waiting appends a
+refusal. The first `size` entries decide, so all ranks reach the same verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+from devwatch.agent.requests import describe
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 120.0  # for a rank that is neither there nor writing
+SILENT_WORK_SECONDS = 1800.0  # for a save that tells the others nothing of its progress
+_POLL_SECONDS = 0.02
+_REFUSAL = None
+
+
+class RankError(Exception):
+    """Some rank failed or did not come. Every rank that came raises it."""
+
+
+class Crew:
+    """Those who make one save. This one is a single process."""
+
+    rank, size = 0, 1
+    written = 0  # bytes, by all of them
+
+    def each(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
+        """Runs `work` on every rank and returns what each returned, which must be fit for JSON."""
+        return [work()]
+
+    def add_written(self, size: int) -> None:
+        self.written += size
+
+
+class _Meeting(Crew):
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._store = store
+        self._questions = 0
+
+    def each(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
+        self._questions += 1
+        log = _Log(self._store, str(self._questions), self.size)
+        try:
+            answer: dict[str, Any] = {"value": work()}
+        except Exception as error:  # noqa: BLE001 - raised below, on every rank
+            answer = {"error": describe(error)}
+        log.append({"rank": self.rank, **answer})
+        answers = sorted(self._wait_for(log, patience), key=lambda answer: answer["rank"])
+        for answer in answers:
+            if "error" in answer:
+                raise RankError(f"rank {answer['rank']}: {answer['error']}")
+        return [answer["value"] for answer in answers]
+
+    def add_written(self, size: int) -> None:
+        self.written = self._store.add("written", size)
+
+    def _wait_for(self, log: _Log, patience: float) -> list[Any]:
+        deadline = time.monotonic() + patience
+        while (answers := log.verdict()) is None:
+            before = self.written
+            self.add_written(0)
+            if self.written > before:
+                deadline = time.monotonic() + patience
+            if time.monotonic() > deadline:
+                log.refuse()
+            time.sleep(_POLL_SECONDS)
+        if _REFUSAL in answers:
+            raise RankError(f"not every rank came within {patience:.0f} s")
+        return answers
+
+
+class Team:
+    """All the ranks of the default process group."""
+
+    def __init__(self, distributed: Any) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._prefixed = distributed.PrefixStore
+        store = distributed.distributed_c10d._get_default_store()
+        life = store.add(f"devwatch/lives/{self.rank}", 1)  # torchrun's store outlives its workers
+        self._store = self._prefixed(f"devwatch/{life}", store)
+        self._rounds = 0
+        self._joined_at: float | None = None
+
+    @property
+    def agreeing(self) -> bool:
+        return self._joined_at is not None
+
+    def meet(self, occasion: str) -> Crew:
+        return _Meeting(self._prefixed(occasion, self._store), self.rank, self.size)
+
+    def meet_again(self, occasion: str) -> Crew:
+        """For an occasion that every rank comes to equally often."""
+        return self.meet(f"{occasion}-{self._store.add(f'{occasion}/visits/{self.rank}', 1)}")
+
+    def once(self, deed: str, work: Callable[[], T]) -> T:
+        """The first rank to come runs `work`. Any other waits for what it returned."""
+        log = _Log(self._store, deed, size=1)
+        try:
+            is_first = self._store.add(f"{deed}/takers", 1) == 1
+        except RuntimeError:  # the store went with the rank that hosted it
+            return work()
+        if is_first:
+            value = work()
+            with contextlib.suppress(RuntimeError):
+                log.append(value)
+            return value
+        deadline = time.monotonic() + SILENT_WORK_SECONDS
+        while (values := log.verdict()) is None:
+            if time.monotonic() > deadline:
+                raise RankError("the rank that was saving never finished")
+            time.sleep(_POLL_SECONDS)
+        return cast(T, values[0])
+
+    def agree(self, step: int, *, wanted: bool) -> Crew | None:
+        """Called after a step. Once any rank wants a save, all get a crew, at one and the same step.
+
+        It never waits, since the others need this rank's gradients to get anywhere. Ranks join a round
+        as they notice it, and from then on ask at every step. The first to reach a step decides for all.
+        """
+        name = f"round-{self._rounds}"
+        joined = _Log(self._store, name, self.size)
+        if self._joined_at is None:
+            if not (wanted or joined.count()):
+                return None
+            self._joined_at = time.monotonic()
+            joined.append(step)
+        elif time.monotonic() - self._joined_at > PATIENCE_SECONDS:
+            joined.refuse()
+        first_steps = joined.verdict()
+        refused = first_steps is not None and _REFUSAL in first_steps
+        if not refused:
+            proposal = "save" if first_steps and step >= max(first_steps) else "train"
+            if self._store.compare_set(f"{name}/step-{step}", "", proposal) != b"save":
+                return None
+        self._rounds, self._joined_at = self._rounds + 1, None
+        return None if refused else self.meet(name)
+
+
+class _Log:
+    def __init__(self, store: Any, name: str, size: int) -> None:
+        self._store, self._name, self._size = store, name, size
+
+    def append(self, entry: object, weight: int = 1) -> None:
+        self._store.append(self._name, json.dumps(entry) + "\n")
+        self._store.add(f"{self._name}/count", weight)
+
+    def refuse(self) -> None:
+        self.append(_REFUSAL, weight=self._size)
+
+    def count(self) -> int:
+        return int(self._store.add(f"{self._name}/count", 0))
+
+    def verdict(self) -> list[Any] | None:
+        if self.count() < self._size:
+            return None
+        return [json.loads(line) for line in self._store.get(self._name).splitlines()[: self._size]]
+
+
+_teams: WeakKeyDictionary[Any, Team] = WeakKeyDictionary()  # a team goes when its group is destroyed
+
+
+def current_team() -> Team | None:
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    if distributed.get_world_size() == 1:
+        return None
+    group = distributed.group.WORLD
+    if group not in _teams:
+        _teams[group] = Team(distributed)
+    return _teams[group]

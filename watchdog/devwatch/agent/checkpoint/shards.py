@@ -1,0 +1,110 @@
+"""Sharded weights (FSDP, tensor parallel), through torch.distributed.checkpoint. Every rank must call these.
+
+Unlike the rest of the agent this module imports from torch, so it is loaded only when needed.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import filesystem, state_dict
+
+from devwatch.agent.checkpoint.files import OnWritten, UncachedFile
+from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
+
+FOLDER = "shards"
+
+# All that torch's index of the shards is made of.
+_INDEX_MODULE = "torch.distributed.checkpoint.metadata"
+_INDEX_NAMES = {
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+    ("pathlib", "PosixPath"),
+    ("pathlib._local", "PosixPath"),
+}
+
+
+def collect(inventory: Inventory) -> dict[str, Any]:
+    """This rank's shards, keyed by the bare models' names."""
+    return {
+        "models": {str(i): state_dict.get_model_state_dict(m) for i, m in enumerate(inventory.models)},
+        "optimizers": {
+            str(i): state_dict.get_optimizer_state_dict(_owner(optimizer, inventory), optimizer)
+            for i, optimizer in enumerate(inventory.optimizers)
+        },
+    }
+
+
+def write(state: dict[str, Any], folder: Path, on_written: OnWritten) -> None:
+    # With one file a rank, torch keeps a host copy of every device tensor until the file is closed.
+    writer = dcp.FileSystemWriter(folder / FOLDER, single_file_per_rank=False, per_thread_copy_ahead=0)
+    writer.fs.create_stream = lambda path, _mode: UncachedFile(path, on_written)
+    _as_ordinary_error(lambda: dcp.save(state, storage_writer=writer))
+
+
+def load(inventory: Inventory, folder: Path) -> None:
+    state = collect(inventory)
+    reader = _Reader(folder / FOLDER)
+    saved = reader.read_metadata().state_dict_metadata
+    # To have something to load into, torch gives state even to parameters that never had a gradient.
+    for index, optimizer in state["optimizers"].items():
+        for name, values in list(optimizer["state"].items()):
+            if not any(f"optimizers.{index}.state.{name}.{key}" in saved for key in values):
+                optimizer["state"][name] = {}
+    _as_ordinary_error(lambda: dcp.load(state, storage_reader=reader, planner=_Planner()))
+    for model, weights in zip(inventory.models, state["models"].values(), strict=True):
+        state_dict.set_model_state_dict(model, weights)
+    for optimizer, moments in zip(inventory.optimizers, state["optimizers"].values(), strict=True):
+        state_dict.set_optimizer_state_dict(_owner(optimizer, inventory), optimizer, moments)
+
+
+def _owner(optimizer: Any, inventory: Inventory) -> Any:
+    trained = set(map(id, parameters_of(optimizer)))
+    for model in inventory.models:
+        if trained <= set(map(id, model.parameters())):
+            return model
+    raise ValueError(
+        f"no single model holds all that this {type(optimizer).__name__} trains, as sharding needs"
+    )
+
+
+def _as_ordinary_error(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except dcp.CheckpointException as error:  # a BaseException
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RuntimeError(f"rank {rank}: {cause}") from cause
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch stores the index as a pickle. This builds its few plain classes, and can call nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _INDEX_NAMES:
+            return super().find_class(module, name)
+        found = vars(dcp.metadata).get(name) if module == _INDEX_MODULE else None
+        if isinstance(found, type) and found.__module__ == _INDEX_MODULE:
+            return found
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        raise pickle.UnpicklingError(f"the index of the shards names {module}.{name}, which is not allowed")
+
+
+class _Reader(filesystem.FileSystemReader):  # type: ignore[misc]
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+
+class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        torch.load(value, weights_only=True)  # refuses what torch's own, unrestricted load would run
+        value.seek(0)
+        super().load_bytes(read_item, value)

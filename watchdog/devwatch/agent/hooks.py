@@ -1,0 +1,84 @@
+"""Where torch hands the job's thread to the agent: around optimizer steps, and before forward passes."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+
+def hook_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
+    optimizers = sys.modules["torch.optim.optimizer"]
+    optimizers.register_optimizer_step_pre_hook(_unseen_by_compiler(before))
+    optimizers.register_optimizer_step_post_hook(_unseen_by_compiler(after))
+    for kind in optimizers.Optimizer.__subclasses__():
+        if _breaks_graph(kind.step):
+            _keep_hooks_out_of_graphs(kind)
+
+
+class ForwardWatch:
+    """Calls back before every module's forward pass. That slows each call, so it is on only while needed."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        self._callback = callback
+        self._handle: Any = None
+        self._switching = threading.RLock()
+
+    def switch(self, *, on: bool) -> None:
+        with self._switching:
+            if on and self._handle is None and (modules := sys.modules.get("torch.nn.modules.module")):
+                warnings.filterwarnings(
+                    "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+                )
+                hook = _unseen_by_compiler(lambda module, _inputs: self._callback(module))
+                self._handle = modules.register_module_forward_pre_hook(hook)
+            elif not on and self._handle is not None:
+                self._handle.remove()
+                self._handle = None
+
+    def abandon_after_fork(self) -> None:
+        self._switching = threading.RLock()  # the thread that may hold it is not in the child
+        self.switch(on=False)
+
+
+def starts_training_pass(module: Any) -> bool:
+    """Tells a model in training from an evaluation, a metric or an image transform."""
+    return sys.modules["torch"].is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+
+
+def _breaks_graph(step: Any) -> bool:
+    """torch's own optimizers do, in their decorator. Others may be compiled whole, and are left alone."""
+    unhooked = step.__wrapped__ if hasattr(step, "hooked") else step
+    return hasattr(unhooked, "__code__") and unhooked.__code__.co_name == "_use_grad"
+
+
+def _keep_hooks_out_of_graphs(kind: Any) -> None:
+    """Lets the hooks run under torch.compile(optimizer.step): torch's wrapper of it stays uncompiled."""
+    if not hasattr(kind.step, "hooked"):  # as torch does for the class's first instance
+        kind.step = kind.profile_hook_step(kind.step)
+        kind.step.hooked = True
+    kind.step.__code__ = kind.step.__code__.replace()  # every optimizer's wrapper shares the original
+    _leave_uncompiled(kind.step, callees_too=False)
+
+
+def _unseen_by_compiler(callback: Callable[..., None]) -> Callable[..., None]:
+    """Traced into a graph, the hook is empty. Called between graphs, it runs as plain Python."""
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    def hook(*arguments: Any) -> None:
+        if not is_compiling():
+            callback(*arguments)
+
+    _leave_uncompiled(hook, callees_too=True)
+    return hook
+
+
+def _leave_uncompiled(function: Callable[..., Any], *, callees_too: bool) -> None:
+    """Unlike torch.compiler.disable, this neither breaks a graph nor imports the compiler."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)

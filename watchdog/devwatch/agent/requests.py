@@ -1,0 +1,77 @@
+"""A supervisor's request, and the queue in which simple ones wait for a safe point."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from devwatch import protocol
+from devwatch.agent import devices
+from devwatch.agent.link import Link
+from devwatch.model import Result
+
+# With no device in use, waiting longer for a safe point gains only a garbage collection.
+HOST_ONLY_PATIENCE_SECONDS = 2.0
+
+
+class Request:
+    def __init__(self, link: Link, message: protocol.Message) -> None:
+        self.timeout = float(message["timeout"])
+        self.stopping = bool(message.get("stopping"))
+        self._id = message["id"]
+        self._link = link
+        self._generation = link.generation
+        self._arrived = time.monotonic()
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._arrived
+
+    def report(self, **progress: Any) -> None:
+        self._reply("progress", progress)
+
+    def answer(self, result: Result) -> None:
+        self._reply("result", asdict(result))
+
+    def _reply(self, kind: str, fields: dict[str, Any]) -> None:
+        if self._generation == self._link.generation:  # a later supervisor numbers its requests afresh
+            self._link.send(kind, id=self._id, **fields)
+
+
+@dataclass(frozen=True)
+class Work:
+    at_safe_point: Callable[[], Result]
+    while_idle: Callable[[], Result]  # on the listener's thread, when no safe point came in time
+
+
+class WorkQueue:
+    def __init__(self) -> None:
+        self.waiting: dict[Request, Work] = {}  # whichever thread pops a request serves it
+
+    def serve(self) -> None:
+        """On the job's thread."""
+        for request in list(self.waiting):
+            if not devices.capturing() and (work := self.waiting.pop(request, None)):
+                _perform(request, work.at_safe_point)
+
+    def serve_overdue(self) -> None:
+        """On the listener's thread."""
+        for request in list(self.waiting):
+            impatient = request.waited >= HOST_ONLY_PATIENCE_SECONDS and not devices.any_in_use()
+            if (impatient or request.waited >= request.timeout) and (work := self.waiting.pop(request, None)):
+                _perform(request, work.while_idle)
+
+
+def describe(error: BaseException) -> str:
+    """An error as text that fits in a message."""
+    return f"{type(error).__name__}: {error}"[:1000]
+
+
+def _perform(request: Request, work: Callable[[], Result]) -> None:
+    try:
+        result = work()
+    except Exception as error:  # noqa: BLE001 - a fault of ours never reaches the job
+        result = Result("failed", describe(error))
+    request.answer(result)
