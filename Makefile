@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint test-system test-gpu bench
+.PHONY: setup demo test lint test-system test-slow test-gpu bench
 
 setup: .venv/installed
 
@@ -24,6 +24,9 @@ lint: setup
 
 test-system: setup
 	$(BIN)/pytest tests/system
+
+test-slow: setup
+	$(BIN)/pytest tests/slow
 
 test-gpu: setup
 	$(BIN)/pytest tests/gpu

@@ -6,14 +6,32 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # importing typing would slow the start of every job
 if TYPE_CHECKING:
-    from devwatch.agent.runtime import attach, safe_point
+    from devwatch.agent.checkpoint.resuming import resume
+    from devwatch.agent.runtime import attach, on_pressure, safe_point
+    from devwatch.api.detection import detect
+    from devwatch.api.memory import empty_cache, free_memory, synchronize
 
 __version__ = "0.1.0"
-__all__ = ["attach", "safe_point"]
+__all__ = [
+    "attach",
+    "detect",
+    "empty_cache",
+    "free_memory",
+    "on_pressure",
+    "resume",
+    "safe_point",
+    "synchronize",
+]
 
 _HOMES = {
     "attach": "agent.runtime",
+    "detect": "api.detection",
+    "empty_cache": "api.memory",
+    "free_memory": "api.memory",
+    "on_pressure": "agent.runtime",
+    "resume": "agent.checkpoint.resuming",
     "safe_point": "agent.runtime",
+    "synchronize": "api.memory",
 }
 
 

@@ -1,0 +1,1 @@
+"""The TOML config: its values, schema, loading, watching and writing."""

@@ -1,0 +1,105 @@
+"""From a file's bytes to the effective config: the defaults, then the file, then environment and flags."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from devwatch.config import tables
+from devwatch.config.schema import Config, Rule
+from devwatch.config.tables import located
+from devwatch.errors import UserError
+from devwatch.text import suggest
+
+DEFAULT_FILE = Path(__file__).with_name("watch.toml")
+MAX_BYTES = 1 << 20
+MAX_LINE_LENGTH = 8192  # tomllib is quadratic in the length of a dotted key
+MAX_TABLES = 1000
+
+
+def load(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
+    return parse(read(path) if path else b"", path, overrides)
+
+
+def read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path}: is over 1 MiB, too large for a config")
+    return content
+
+
+def parse(content: bytes, path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
+    defaults = _defaults()
+    with located(str(path or DEFAULT_FILE)):
+        document = _document(content)
+        built_in = defaults["rule"] if document.get("default_rules", True) else []
+        rules = _merge_rules(built_in, tables.list_of_tables("rule", document.get("rule", [])))
+        merged = {"interval": defaults["interval"], **document, "rule": rules, **(overrides or {})}
+        return tables.build(Config, merged)
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    content = read(DEFAULT_FILE)
+    with located(str(DEFAULT_FILE.resolve())):
+        return {"interval": "1s", "rule": [], **_document(content)}
+
+
+def _document(content: bytes) -> dict[str, Any]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    lines = text.split("\n")
+    if max(map(len, lines)) > MAX_LINE_LENGTH:
+        raise ValueError(f"has a line of over {MAX_LINE_LENGTH} characters")
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"is not valid TOML: {error}{_show_line(lines, str(error))}") from None
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
+    for key, value in document.items():
+        if isinstance(value, list) and len(value) > MAX_TABLES:
+            raise ValueError(f"{key}: there are over {MAX_TABLES}")
+    return document
+
+
+def _show_line(lines: list[str], complaint: str) -> str:
+    _, found, place = complaint.rpartition("(at line ")
+    line = lines[int(place.partition(",")[0]) - 1].strip() if found else lines[-1].strip()
+    if any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
+        hint = "; use straight quotes"
+    elif "\\" in line:
+        hint = "; a pattern with backslashes goes in 'single quotes'"
+    else:
+        hint = "; text, sizes and times go in quotes" if "=" in line and '"' not in line else ""
+    return f", at {line.partition('=')[0].strip()!r:.60}{hint}" if line else ""
+
+
+def _merge_rules(built_in: list[dict[str, Any]], own: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Merges by name, key by key, so that adding a rule never removes protection."""
+    rules = {rule["name"]: rule for rule in built_in}
+    seen = set()
+    for number, rule in enumerate(own, 1):
+        with located(tables.place_of("rule", number, rule)):
+            tables.check_keys(Rule, rule)
+            name, enabled = rule.get("name"), rule.get("enabled", True)
+            if not isinstance(name, str):
+                raise ValueError('it needs a "name", in quotes')
+            if name in seen:
+                raise ValueError("another rule has the same name")
+            if not isinstance(enabled, bool):
+                raise ValueError("enabled: expected true or false, without quotes")
+            if name not in rules and not rule.keys() & {"watch", "on_signal"} and built_in:
+                hint = suggest(name, (rule["name"] for rule in built_in))
+                raise ValueError(f'a new rule needs "watch", and no default rule has this name; {hint}')
+        seen.add(name)
+        rules[name] = rules.get(name, {}) | rule
+    return [rule for rule in rules.values() if rule.get("enabled", True)]

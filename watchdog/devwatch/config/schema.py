@@ -1,0 +1,132 @@
+"""What a config may say. `__post_init__` holds the checks that span several keys."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct, field
+
+from devwatch.config.units import Percent, Seconds
+from devwatch.config.values import Line, Pattern, SignalName, Sources
+
+Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.01, 3600
+
+
+class Action(Struct, frozen=True, kw_only=True, tag_field="do"):
+    ends_job: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Log(Action, frozen=True, tag="log"):
+    pass
+
+
+class Synchronize(Action, frozen=True, tag="synchronize"):
+    timeout: Seconds = Seconds(10)
+
+
+class EmptyCache(Action, frozen=True, tag="empty_cache"):
+    timeout: Seconds = Seconds(10)
+
+
+class Checkpoint(Action, frozen=True, tag="checkpoint"):
+    timeout: Seconds = Seconds(120)  # for a step boundary to come, and for a save that makes no progress
+
+
+class Signal(Action, frozen=True, tag="signal"):
+    signal: SignalName
+    to: Literal["main", "ranks", "tree"] = "main"
+
+    @property
+    def ends_job(self) -> bool:  # type: ignore[override]
+        return self.signal in ("SIGTERM", "SIGKILL", "SIGINT", "SIGQUIT", "SIGABRT", "SIGSTOP")
+
+
+class Stop(Action, frozen=True, tag="stop"):
+    ends_job = True
+    grace: Seconds = Seconds(30)
+
+
+class Kill(Action, frozen=True, tag="kill"):
+    ends_job = True
+
+
+class Command(Action, frozen=True, tag="command"):
+    argv: Annotated[tuple[Text, ...], Meta(min_length=1)]
+    timeout: Seconds = Seconds(30)
+
+
+ACTIONS = {str(kind.__struct_config__.tag): kind for kind in Action.__subclasses__()}
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    name: Text
+    enabled: bool = True
+    watch: Sources | None = None
+    free_below: Line | None = None
+    used_above: Line | None = None
+    over_limit: bool = False
+    job_over_limit: bool = False
+    pressure_above: Percent | None = None
+    exhausted_within: Seconds | None = None
+    on_signal: SignalName | None = None
+    count_reclaimable: bool = False
+    hold: Seconds = field(name="for", default=Seconds(0))
+    cooldown: Seconds = Seconds(60)
+    clear_above: Line | None = None
+    actions: tuple[Action, ...] = (Log(),)
+
+    @property
+    def ends_job(self) -> bool:
+        return any(action.ends_job for action in self.actions)
+
+    @property
+    def saves(self) -> bool:
+        return any(isinstance(action, Checkpoint) for action in self.actions)
+
+    def __post_init__(self) -> None:
+        lines = (self.free_below, self.used_above, self.pressure_above)
+        has_line = self.over_limit or self.job_over_limit or any(line is not None for line in lines)
+        has_condition = has_line or self.exhausted_within is not None
+        if self.on_signal is not None:
+            if self.on_signal != "SIGTERM" or self.watch or has_condition or self.ends_job:
+                raise ValueError('on_signal takes only "SIGTERM", with no watch, condition, stop or kill')
+        elif self.watch is None:
+            raise ValueError('"watch" is missing; write, for example, watch = ["host", "cgroup"]')
+        elif not has_condition:
+            raise ValueError(
+                "it has no condition; give free_below, used_above, over_limit, pressure_above or exhausted_within"
+            )
+        elif self.ends_job and not has_line:
+            raise ValueError("a forecast alone may not end a job; add a line such as free_below")
+
+
+class Selector(Struct, frozen=True, kw_only=True):
+    """A [[job]] table: which processes `run` may signal."""
+
+    name: Text = "job"
+    command: Pattern | None = None
+    user: Text | int | None = None
+    unit: Text | None = None
+    cgroup: Text | None = None
+    pidfile: Text | None = None
+
+    def __post_init__(self) -> None:
+        if all(key is None for key in (self.command, self.user, self.unit, self.cgroup, self.pidfile)):
+            raise ValueError("it would select every process; give command, user, unit, cgroup or pidfile")
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    interval: Seconds
+    dry_run: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["console", "json"] = "console"
+    default_rules: bool = True
+    jobs: tuple[Selector, ...] = field(name="job", default=())
+    rules: tuple[Rule, ...] = field(name="rule", default=())
+
+    def __post_init__(self) -> None:
+        if not SHORTEST_INTERVAL <= self.interval <= LONGEST_INTERVAL:
+            raise ValueError(f"interval: {self.interval.to_toml()} is not between 10ms and 1h")

@@ -1,0 +1,35 @@
+"""Putting numbers and other people's words in front of a person."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def format_bytes(amount: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(amount) < 1024:
+            return f"{amount:.0f} B" if unit == "B" else f"{amount:.1f} {unit}"
+        amount /= 1024
+    return f"{amount:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on, so that a process's name cannot move the cursor or fake a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The second half of an error about a misspelt word."""
+    from difflib import get_close_matches  # slow to load, and needed only after a mistake
+
+    spellings = {choice.lower(): choice for choice in valid}
+    if nearest := get_close_matches(word[:100].lower(), spellings, n=1):
+        return f'did you mean "{spellings[nearest[0]]}"?'
+    return "expected one of: " + ", ".join(spellings.values())
