@@ -1,0 +1,119 @@
+"""Whether a rule's conditions hold on a pool, and for which jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from devwatch import limits
+from devwatch.config.schema import Rule
+from devwatch.model import Job, Reading
+
+# A rule clears a little past its line, so that noise on the line does not flap it.
+CLEAR_SHARE, LARGEST_CLEAR_MARGIN = 1 / 100, 64 << 20  # of the total
+CLEAR_PRESSURE_FACTOR, CLEAR_FORECAST_FACTOR = 0.8, 1.5
+
+
+class Pool(NamedTuple):
+    """A known reading, with all that a condition may ask about it."""
+
+    reading: Reading
+    total: int
+    free: int  # negative past --limit
+    jobs: Sequence[Job]
+    fractions: Mapping[str, float]  # devwatch's own, for the jobs that set none
+    seconds_left: float | None = None
+
+    def fraction(self, job: Job | None) -> float | None:
+        own = job and limits.fraction_for(self.reading.kind, job.fractions)
+        return own or limits.fraction_for(self.reading.kind, self.fractions)
+
+    def left_under_limit(self, job: Job | None) -> float | None:
+        """`usable`, but negative beyond the limit. None where no limit is set."""
+        if (fraction := self.fraction(job)) is None:
+            return None
+        reserved = job.reserved.get(self.reading.pool) if job and self.reading.kind == "xpu" else None
+        taken = self.total - self.free if reserved is None else reserved
+        return limits.allowance(self.reading.kind, self.total, fraction) - taken
+
+    def left_of_own_share(self, job: Job) -> float | None:
+        """How far the job's own use is from its fraction of the pool."""
+        fraction, use = self.fraction(job), job.use[self.reading.pool]
+        if fraction is None or use is None:
+            return None
+        return limits.allowance(self.reading.kind, self.total, fraction) - use
+
+
+class Watch(NamedTuple):
+    """A rule with its thresholds worked out for one pool. Both size conditions become a line under `free`."""
+
+    rule: Rule
+    line: int | None
+    clear_line: int | None
+    margin: int
+
+    def room(self, pool: Pool) -> int:
+        return pool.free + (pool.reading.reclaimable if self.rule.count_reclaimable else 0)
+
+
+def watch_for(rule: Rule, total: int) -> Watch:
+    margin = int(min(total * CLEAR_SHARE, LARGEST_CLEAR_MARGIN))
+    lines = []
+    if rule.free_below:
+        lines.append(rule.free_below.lowest(total))
+    if rule.used_above:
+        lines.append(total - rule.used_above.highest(total))
+    if not lines:
+        return Watch(rule, None, None, margin)
+    line = min(lines)
+    clear_line = rule.clear_above.lowest(total) if rule.clear_above else min(line + margin, total - 1)
+    return Watch(rule, line, max(line, clear_line), margin)
+
+
+def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool = True) -> list[Job] | None:
+    """The jobs that the rule concerns, which may be none, or None if its conditions do not hold.
+
+    `loosely` tests against the clear lines: an active rule stays so until this too fails.
+    """
+    rule = watch.rule
+    line = watch.clear_line if loosely else watch.line
+    if line is not None and watch.room(pool) >= line:
+        return None
+    if rule.pressure_above is not None:
+        threshold = rule.pressure_above * (CLEAR_PRESSURE_FACTOR if loosely else 1)
+        if pool.reading.pressure is None or pool.reading.pressure <= threshold:
+            return None
+    if forecast and rule.exhausted_within is not None and not _time_is_short(rule, pool, loosely):
+        return None
+    return _over_limits(rule, pool, watch.margin if loosely else 0)
+
+
+def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
+    """Whether the lines would be uncrossed without the jobs. If not, someone else crossed them."""
+    held = sum(job.use[pool.reading.pool] or 0 for job in pool.jobs)
+    if watch.line is not None and watch.room(pool) + held < watch.line:
+        return False
+    return not watch.rule.over_limit or (pool.left_under_limit(culprit) or 0) + held > 0
+
+
+def _time_is_short(rule: Rule, pool: Pool, loosely: bool) -> bool:
+    if pool.seconds_left is None:
+        return False
+    horizon = rule.exhausted_within or 0.0
+    if rule.saves:
+        horizon += max((job.save_seconds for job in pool.jobs), default=0)
+    return pool.seconds_left <= horizon * (CLEAR_FORECAST_FACTOR if loosely else 1)
+
+
+def _over_limits(rule: Rule, pool: Pool, margin: int) -> list[Job] | None:
+    def crossed(left: float | None) -> bool:
+        return left is not None and left < margin + 1
+
+    jobs = list(pool.jobs)
+    if rule.over_limit:
+        jobs = [job for job in jobs if crossed(pool.left_under_limit(job))]
+        if not jobs and not crossed(pool.left_under_limit(None)):
+            return None
+    if rule.job_over_limit:
+        return [job for job in jobs if crossed(pool.left_of_own_share(job))] or None
+    return jobs

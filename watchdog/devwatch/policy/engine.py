@@ -1,0 +1,154 @@
+"""Runs every rule on every pool."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from devwatch.config.schema import Config, Rule
+from devwatch.model import Decision, Job, Reading, Sample
+from devwatch.policy import blame, conditions, forecast, rules
+from devwatch.policy.conditions import Pool, Watch
+from devwatch.policy.rules import Timer
+
+BLIND_SECONDS = 3.0  # unseen this long beyond the interval, a condition is not known to have held
+# The tightest cgroup level can change and change back, so a pool that is gone keeps its cooldowns a while.
+FORGET_SECONDS = 600.0
+
+
+class PoolState(NamedTuple):
+    seen: float
+    pool: Pool
+    trend: forecast.Trend
+    trail: blame.Trail
+    rules: tuple[Rule, ...] = ()  # those that `watches` was made from
+    watches: tuple[Watch, ...] = ()
+    timers: tuple[Timer, ...] = ()
+    falling: float = 0.0  # bytes a second, since the sample before
+
+
+State = Mapping[tuple[str, str], PoolState]  # by kind and pool; begin with {}
+
+
+def step(state: State, config: Config, sample: Sample) -> tuple[State, list[Decision]]:
+    following = {
+        key: old for key, old in state.items() if sample.time - old.seen < FORGET_SECONDS + config.interval
+    }
+    decisions: list[Decision] = []
+    jobs_by_pool: dict[str, list[Job]] = {}
+    for job in sample.jobs:
+        for pool in job.use:
+            jobs_by_pool.setdefault(pool, []).append(job)
+    for reading in sample.readings:
+        key = reading.kind, reading.pool
+        if reading.total and reading.free is not None:
+            jobs = jobs_by_pool.get(reading.pool, ())
+            pool_now = Pool(reading, reading.total, reading.free - reading.overdraft, jobs, sample.fractions)
+            observed = _observe(following.get(key), pool_now, config, sample.time)
+            following[key] = _run_rules(observed, sample.time, decisions)
+        elif key in following:
+            following[key] = _interrupt(following[key])
+    return following, decisions
+
+
+def doubt(state: State, decision: Decision, job: str, since: float) -> str | None:
+    """The second look: why a decision no longer justifies ending `job`, on readings taken after `since`.
+
+    The forecast is not asked again. A job stops growing while it saves, and would go on as soon as it could.
+    """
+    current = state_of(state, decision.reading)
+    if current is None or current.seen < since:
+        return "the pool could not be read again"
+    watch = next((watch for watch in current.watches if watch.rule.name == decision.rule), None)
+    if watch is None:
+        return "the rule was removed"
+    jobs = conditions.concerned(watch, current.pool, forecast=False)
+    if jobs is None:
+        return "the line is no longer crossed"
+    return None if _culprit(current, watch, jobs) == job else "the job is not what is consuming the pool"
+
+
+def state_of(state: State, reading: Reading) -> PoolState | None:
+    return state.get((reading.kind, reading.pool))
+
+
+def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> PoolState:
+    reading = pool.reading
+    # The forecast follows what cannot be had back: live tensors, not caches, swap or slab.
+    left = max(0, pool.free + reading.reclaimable + reading.cached)
+    if old is None:
+        old = PoolState(now, pool, forecast.begin(now, left), ())
+    elif now - old.seen > config.interval + BLIND_SECONDS:
+        old = _interrupt(old)
+    resized = old.pool.total != pool.total
+    trend, trail = (forecast.begin(now, left), ()) if resized else (old.trend, old.trail)
+    if trail and trail[-1].use.keys() - {job.id for job in pool.jobs}:
+        trend = forecast.forget_below(trend, now, left)  # a job has left, and its lows with it
+    trend = forecast.observe(trend, now, left, pool.total)
+    if resized or old.rules is not config.rules:
+        old = _rewatch(old, config.rules, pool)
+    return PoolState(
+        now,
+        pool._replace(seconds_left=forecast.seconds_left(trend, now)),
+        trend,
+        blame.extend(trail, now, pool.free + reading.reclaimable, pool.total, pool.jobs, reading.pool),
+        old.rules,
+        old.watches,
+        old.timers,
+        (old.pool.free - pool.free) / (now - old.seen) if now > old.seen else 0.0,
+    )
+
+
+def _rewatch(old: PoolState, all_rules: tuple[Rule, ...], pool: Pool) -> PoolState:
+    """An unchanged rule keeps its timer; a changed one starts afresh."""
+    timers = {watch.rule: timer for watch, timer in zip(old.watches, old.timers, strict=True)}
+    watching = [rule for rule in all_rules if _watches(rule, pool.reading)]
+    return old._replace(
+        rules=all_rules,
+        watches=tuple(conditions.watch_for(rule, pool.total) for rule in watching),
+        timers=tuple(timers.get(rule, Timer()) for rule in watching),
+    )
+
+
+def _watches(rule: Rule, reading: Reading) -> bool:
+    if rule.watch is None or not rule.watch.cover(reading.source):
+        return False
+    # A device in the host's memory causes one action, not two. Only its env limit is its own.
+    return not (reading.shares_host and rule.watch.cover("host")) or rule.over_limit or rule.job_over_limit
+
+
+def _interrupt(old: PoolState) -> PoolState:
+    return old._replace(timers=tuple(rules.lapse(timer, cleared=False) for timer in old.timers))
+
+
+def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> PoolState:
+    pool, timers = current.pool, []
+    for watch, timer in zip(current.watches, current.timers, strict=True):
+        name, jobs = watch.rule.name, conditions.concerned(watch, pool)
+        if jobs is None:
+            cleared = timer.active and conditions.concerned(watch, pool, loosely=True) is None
+            timers.append(rules.lapse(timer, cleared=cleared))
+            if cleared:
+                decisions.append(Decision("cleared", name, pool.reading))
+            continue
+        culprit = _culprit(current, watch, jobs)
+        next_timer, fires = rules.hold(timer, watch.rule, now, culprit)
+        timers.append(next_timer)
+        if fires:
+            ids = tuple(job.id for job in jobs)
+            decisions.append(Decision("fired", name, pool.reading, ids, culprit, pool.seconds_left))
+    return current._replace(timers=tuple(timers))
+
+
+def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job]) -> str | None:
+    pool, rule = current.pool, watch.rule
+    if pool.reading.kind == "job":
+        return jobs[0].id if jobs else None
+    if rule.over_limit or rule.job_over_limit:
+        shares = [(left, job.id) for job in jobs if (left := pool.left_of_own_share(job)) is not None]
+        if shares and min(shares)[0] < 1:
+            return min(shares)[1]
+    suspect = blame.culprit(current.trail, pool.total, pool.total - pool.free)
+    return next(
+        (job.id for job in jobs if job.id == suspect and conditions.jobs_could_cure(watch, pool, job)), None
+    )
