@@ -1,0 +1,56 @@
+"""`checkpoint`: the agent saves the training state at a step boundary, and the job goes on."""
+
+import time
+
+import anyio
+
+from devwatch.actions.pausing import restrain_workers
+from devwatch.actions.situation import Situation
+from devwatch.config.schema import Checkpoint
+from devwatch.jobs.live import LiveJob, SharedWork
+from devwatch.jobs.peers import Answer
+from devwatch.model import Result
+
+PROGRESS_SECONDS = 5.0
+
+
+async def checkpoint(action: Checkpoint, situation: Situation, job: LiveJob) -> Result:
+    if (save := job.saving) is None:
+        save = job.saving = SharedWork()
+        try:
+            save.result = await _save(action, situation, job)
+        finally:
+            job.saving = None
+            save.finished.set()
+    await save.finished.wait()
+    if save.result.outcome in ("failed", "timed_out"):
+        situation.unsaved.add(job)
+    return save.result
+
+
+async def _save(action: Checkpoint, situation: Situation, job: LiveJob) -> Result:
+    began = reported = time.monotonic()
+    writing = anyio.Event()
+
+    def on_progress(answer: Answer) -> None:
+        nonlocal reported
+        if answer.written_bytes is None:
+            return  # only a sign of life
+        writing.set()
+        if time.monotonic() - reported >= PROGRESS_SECONDS:
+            reported = time.monotonic()
+            sizes = {"written_bytes": answer.written_bytes, "total_bytes": answer.total_bytes}
+            situation.emit("checkpoint_progress", job=job.name, pid=job.pid, **sizes)
+
+    async def buy_time() -> None:
+        await writing.wait()  # before its step boundary the trainer needs its workers
+        await restrain_workers(situation, job, job.save_seconds, may_starve=False)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(buy_time)
+        stopping = situation.to_be_stopped is job
+        result = await job.ask_agents("checkpoint", action.timeout, on_progress, stopping=stopping)
+        tasks.cancel_scope.cancel()
+    if result.outcome == "done" and writing.is_set():
+        job.timed_save_seconds = time.monotonic() - began
+    return result

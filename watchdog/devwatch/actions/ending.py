@@ -1,0 +1,95 @@
+"""`stop` and `kill`."""
+
+import signal
+import time
+
+import anyio
+
+from devwatch.actions.pausing import restrain_workers
+from devwatch.actions.situation import Situation
+from devwatch.config.schema import Kill, Stop
+from devwatch.jobs import roles
+from devwatch.jobs.live import LiveJob
+from devwatch.jobs.tree import signal_all, wait_for_exit
+from devwatch.model import Result
+
+EXIT_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
+WRAPPER_SECONDS = 0.5
+ASSUMED_HANDLER_SECONDS = 2.5  # how long a script's own save is taken to need
+NOT_SELECTED = "the job only announced itself; select it with [[job]] to let devwatch signal it"
+
+
+async def refusal(situation: Situation, job: LiveJob, *, urgent: bool = False) -> str | None:
+    """Why the job may not be ended. The caller must act on None before it next awaits."""
+    objection = await situation.objection(job, urgent) if job.may_signal else None
+    return objection if job.may_signal else NOT_SELECTED
+
+
+def note_ending_signal(job: LiveJob) -> None:
+    """So that `exec` exits with 75, whether this process is that `exec` or a daemon."""
+    job.signalled_at = time.monotonic()
+    if job.wrapper:
+        job.wrapper.channel.send("signalled")
+
+
+async def stop(action: Stop, situation: Situation, job: LiveJob) -> Result:
+    if job in situation.unsaved:
+        return Result("skipped", "the checkpoint failed, so the job runs on for as long as it can")
+    if reason := await refusal(situation, job):
+        return Result("skipped", reason)
+    return await terminate(situation, job, action.grace)
+
+
+async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
+    if job.ending:
+        return Result("skipped", "the job is being ended already")
+    job.ending = "stop"
+    try:
+        note_ending_signal(job)
+        async with anyio.create_task_group() as tasks:
+            with anyio.move_on_after(grace) as waiting:
+                if await _wrapper_stops_it(job, grace):
+                    await wait_for_exit(job.tree.members.values())
+                else:
+                    targets = roles.to_terminate(job, job.tree.root)
+                    signal_all(targets, signal.SIGTERM)
+                    signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
+                    tasks.start_soon(_restrain, situation, job)
+                    await wait_for_exit({*targets, *roles.ranks(job)})
+            result = await _kill_tree(job)
+            tasks.cancel_scope.cancel()
+        note_ending_signal(job)  # again, however long the grace was
+    finally:
+        job.ending = None
+    if waiting.cancelled_caught and result.outcome == "done":
+        return Result("done", f"it did not exit within {grace:g} s of SIGTERM, and was killed")
+    return result
+
+
+async def kill(_action: Kill, situation: Situation, job: LiveJob) -> Result:
+    if reason := await refusal(situation, job, urgent=True):
+        return Result("skipped", reason)
+    job.ending = "kill"
+    try:
+        note_ending_signal(job)
+        return await _kill_tree(job)
+    finally:
+        job.ending = None
+
+
+async def _restrain(situation: Situation, job: LiveJob) -> None:
+    await restrain_workers(situation, job, ASSUMED_HANDLER_SECONDS, may_starve=True)
+
+
+async def _wrapper_stops_it(job: LiveJob, grace: float) -> bool:
+    """A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two."""
+    with anyio.move_on_after(WRAPPER_SECONDS):
+        return job.wrapper is not None and (await job.wrapper.request("stop", grace)).outcome == "done"
+    return False
+
+
+async def _kill_tree(job: LiveJob) -> Result:
+    with anyio.move_on_after(EXIT_SECONDS):
+        await job.tree.kill()
+        return Result("done")
+    return Result("timed_out", "a process is stuck in the kernel and has not died of SIGKILL")

@@ -1,0 +1,150 @@
+"""A job as the supervisor holds it: its processes, its memory, its agents, and what is being done to it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+
+from devwatch.jobs import processes
+from devwatch.jobs.peers import Answer, Peer
+from devwatch.jobs.tree import Tree
+from devwatch.model import Result
+from devwatch.sources import cgroup
+from devwatch.sources.job import Measurement, TreeMemory, measure
+from devwatch.sources.shm import Shm, find_shm
+from devwatch.threads import off_loop
+
+# Until a save has been timed: a slow network disk, and a step to finish first.
+ASSUMED_SAVE_BYTES_PER_SECOND, ASSUMED_SAVE_OVERHEAD_SECONDS = 100 << 20, 1.0
+LONGEST_SAVE_SECONDS = 3600.0
+_WORST_FIRST = ("failed", "timed_out", "done", "skipped")
+
+
+@dataclass(eq=False)
+class LiveJob:
+    name: str
+    tree: Tree
+    may_signal: bool
+    uid: int
+    limit: int | None = None
+    environ: Mapping[str, str] = field(default_factory=dict)  # only the variables that choose devices
+    fractions: Mapping[str, float] = field(default_factory=dict)
+    no_agent_hint: str = "add devwatch.attach() to the script, or start it with `devwatch exec`"
+
+    agents: list[Peer] = field(default_factory=list)
+    memory: TreeMemory = field(default_factory=TreeMemory)
+    levels: tuple[cgroup.Level, ...] = ()
+    shm: Shm | None = None
+    measured_at: float = -1e9
+    measured_pids: frozenset[int] = frozenset()
+    measuring_cost: float = 0.0  # seconds of CPU
+
+    ending: Literal["stop", "kill"] | None = None  # under way
+    signalled_at: float | None = None  # when devwatch last sent a signal that ends jobs
+    saving: "SharedWork | None" = None
+    timed_save_seconds: float | None = None
+    released_at: float = 0.0
+    futile_releases: int = 0  # in a row
+
+    def __post_init__(self) -> None:
+        self.pid = self.tree.root.pid
+        self.started = processes.started_at(self.tree.root)
+        self.id = f"{self.pid}@{self.tree.root.create_time():.2f}"
+        self._measuring: anyio.Event | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """False as soon as the main process begins to exit, and so has no memory map."""
+        return self.ending is None and processes.has_memory(self.tree.root)
+
+    @property
+    def dry_run(self) -> bool:
+        return any(peer.hello.dry_run for peer in self.agents)
+
+    @property
+    def wrapper(self) -> Peer | None:
+        """The `exec` that guards this job too."""
+        return next((peer for peer in self.agents if peer.hello.role == "exec"), None)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(peer.state.state_bytes or 0 for peer in self.agents)
+
+    @property
+    def save_seconds(self) -> float:
+        if self.timed_save_seconds is not None:
+            return min(self.timed_save_seconds, LONGEST_SAVE_SECONDS)
+        if not self.state_bytes:
+            return 0.0
+        assumed = ASSUMED_SAVE_OVERHEAD_SECONDS + self.state_bytes / ASSUMED_SAVE_BYTES_PER_SECOND
+        return min(assumed, LONGEST_SAVE_SECONDS)
+
+    async def measure(self) -> bool:
+        """Takes a fresh measurement, and finds the job's cgroup and shm again. False if one was under way."""
+        if self._measuring is not None:
+            await self._measuring.wait()
+            return False
+        self._measuring = anyio.Event()
+        try:
+            pids = self.measured_pids = frozenset(self.tree.members)
+            sizes = self.memory.by_process
+            heaviest = max(pids & sizes.keys(), key=sizes.__getitem__, default=self.pid)
+            self.levels, self.shm, measurement, self.measuring_cost = await off_loop(
+                lambda: self._look(pids, heaviest)
+            )
+            self.memory.adopt(measurement)
+            self.measured_at = time.monotonic()
+        finally:
+            self._measuring.set()
+            self._measuring = None
+        return True
+
+    @property
+    def is_being_measured(self) -> bool:
+        return self._measuring is not None
+
+    async def ask_agents(
+        self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
+    ) -> Result:
+        """Asks every rank, and reports the worst that came of it."""
+        agents = [peer for peer in self.agents if peer.steps] or list(self.agents)
+        if not agents:
+            return Result("skipped", f"the job has no agent; {self.no_agent_hint}")
+        results: list[Result] = []
+
+        async def ask(peer: Peer) -> None:
+            results.append(await peer.request(action, timeout, on_progress, **options))
+
+        async with anyio.create_task_group() as tasks:
+            for peer in agents:
+                tasks.start_soon(ask, peer)
+        worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
+        freed = [result.freed_bytes for result in results if result.freed_bytes is not None]
+        return Result(worst.outcome, worst.detail, sum(freed) if freed else None)
+
+    def _look(
+        self, pids: frozenset[int], heaviest: int
+    ) -> tuple[tuple[cgroup.Level, ...], Shm | None, Measurement, float]:
+        began = time.thread_time()
+        levels = cgroup.levels_of(heaviest) or self.levels
+        shm, own = find_shm(Path(f"/proc/{heaviest}/root")) or self.shm, find_shm()
+        if shm is None or (own and own.device == shm.device):
+            shm = own  # this path outlives the process
+        return levels, shm, measure(pids, shm, self.memory.measurement), time.thread_time() - began
+
+
+@dataclass
+class SharedWork:
+    """Work that several rules may want at once. Latecomers wait for the first one's result."""
+
+    finished: anyio.Event = field(default_factory=anyio.Event)
+    result: Result = field(default_factory=lambda: Result("failed", "it was interrupted"))
+
+
+def name_for(argv: Sequence[str]) -> str:
+    """What a person would call a command: its script, else its program."""
+    script = next((word for word in argv if word.endswith((".py", ".sh"))), argv[0] if argv else "job")
+    return script.rpartition("/")[2][:64]

@@ -1,0 +1,94 @@
+"""The roster of `exec`: the one job that it started."""
+
+import contextlib
+import os
+import time
+
+import psutil
+
+from devwatch import protocol
+from devwatch.jobs.live import LiveJob
+from devwatch.jobs.peers import Peer, Report
+from devwatch.jobs.roster import Roster
+from devwatch.jobs.tree import Tree
+from devwatch.model import Emit
+from devwatch.threads import off_loop
+
+# Whoever in devwatch starts a helper collects its status well within this. An older zombie is an orphan.
+_UNCLAIMED_SECONDS = 2.0
+_RESERVED_FIELDS = frozenset({"event", "level", "timestamp", "job", "pid"})
+
+
+class OwnJob(Roster):
+    def __init__(self, emit: Emit, address: str) -> None:
+        super().__init__(emit)
+        self._address = address
+        self._strangers: set[int] = set()  # children of ours that are not the job's
+        self._zombies: dict[int, float] = {}
+
+    @property
+    def job(self) -> LiveJob | None:
+        return next(iter(self.jobs.values()), None)
+
+    def tree_of(self, pid: int) -> Tree:
+        return Tree(psutil.Process(pid), self._table)
+
+    async def guard(self, job: LiveJob) -> None:
+        await job.measure()
+        self.jobs = {job.id: job}
+        self.prompt()
+        self.on_change()
+
+    async def admit(self, peer: Peer) -> bool:
+        await self._take_census()
+        if self.job is None or peer.hello.role != "agent" or peer.pid not in self.job.tree.members:
+            return False
+        self.job.agents.append(peer)
+        return True
+
+    def hear(self, peer: Peer, report: Report) -> None:
+        if self.job is not None:
+            fields = {key: value for key, value in report.fields.items() if key not in _RESERVED_FIELDS}
+            self._emit(report.event, report.level, job=self.job.name, pid=peer.pid, **fields)
+
+    async def kill_leftovers(self, job: LiveJob) -> None:
+        await job.tree.kill()
+        while await self._adopt_orphans(job):
+            await job.tree.kill()
+
+    async def _take_census(self) -> None:
+        if job := self.job:
+            await self._adopt_orphans(job)
+            self._reap_orphans(job)
+
+    async def _adopt_orphans(self, job: LiveJob) -> bool:
+        """As a subreaper we inherit the job's orphans, but also a hook's, and as PID 1 everybody's."""
+        await job.tree.rescan()
+        children = self._table.children(os.getpid())
+        self._strangers &= children
+        adopted = False
+        for pid in children - job.tree.members.keys() - self._strangers:
+            if orphan := await off_loop(lambda pid=pid: self._if_marked(pid)):  # type: ignore[misc]
+                job.tree.members[pid] = orphan
+                job.tree.refresh()
+                adopted = True
+            else:
+                self._strangers.add(pid)
+        return adopted
+
+    def _if_marked(self, pid: int) -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.environ().get(protocol.EXEC_VARIABLE) == self._address:
+                return process
+        return None
+
+    def _reap_orphans(self, job: LiveJob) -> None:
+        now, zombies = time.monotonic(), {}
+        for pid in self._table.children(os.getpid()) - {job.pid}:
+            with contextlib.suppress(psutil.Error, ChildProcessError):
+                if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                    zombies[pid] = self._zombies.get(pid, now)
+                    if pid in job.tree.members or now - zombies[pid] >= _UNCLAIMED_SECONDS:
+                        os.waitpid(pid, os.WNOHANG)
+        self._zombies = zombies

@@ -1,0 +1,150 @@
+"""The supervisor's end of one connection: to an agent, to an `exec` that speaks for its job, or to a client.
+
+The other end may be anybody. Its messages are bounded in size and rate, and checked against these structs.
+"""
+
+import contextlib
+import itertools
+import math
+import socket
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, Any, Literal
+
+import anyio
+import msgspec
+from anyio.streams.memory import MemoryObjectSendStream
+from msgspec import Meta, Struct
+
+from devwatch import protocol
+from devwatch.model import Level, Outcome, Result
+
+MESSAGES_PER_SECOND = 50
+# How much later than its own deadline an agent may answer: its listener needs the GIL to notice.
+ANSWER_SLACK_SECONDS = 2.0
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Words = Annotated[str, Meta(max_length=4096)]
+
+
+class Hello(Struct):
+    role: Literal["agent", "exec", "client"]
+    dry_run: bool = False
+    job_pid: Count = 0
+
+
+class State(Struct):
+    steps: Count = 0
+    state_bytes: Count | None = None
+    devices: Annotated[list[dict[str, Any]], Meta(max_length=256)] = []
+
+
+class Answer(Struct):
+    """A `result`, or `progress` towards one."""
+
+    id: int
+    outcome: Outcome | None = None
+    detail: Words | None = None
+    freed_bytes: Count | None = None
+    written_bytes: Count | None = None
+    total_bytes: Count | None = None
+
+
+class Report(Struct):
+    """An `event` message."""
+
+    event: Annotated[str, Meta(pattern=r"^[a-z_]{1,40}$")]
+    level: Level = "info"
+    fields: Annotated[dict[str, Words | int | float | bool | None], Meta(max_length=32)] = {}
+
+
+class Channel:
+    """Messages over a non-blocking socket."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        """Never blocks. An end that has stopped reading is cut off."""
+        try:
+            self.connection.sendall(protocol.encode(kind, **fields))
+        except OSError:
+            with contextlib.suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RDWR)
+
+    async def messages(self) -> AsyncGenerator[protocol.Message, None]:
+        """Ends with the connection. Raises ValueError on anything that is not a message."""
+        unread, allowance, counted_at = b"", float(MESSAGES_PER_SECOND), anyio.current_time()
+        while received := await self._receive():
+            *lines, unread = (unread + received).split(b"\n")
+            if max(map(len, (unread, *lines))) > protocol.MAX_MESSAGE_BYTES:
+                raise ValueError("the message is too long")
+            now = anyio.current_time()
+            allowance = min(MESSAGES_PER_SECOND, allowance + (now - counted_at) * MESSAGES_PER_SECOND)
+            counted_at = now
+            for line in lines:
+                yield protocol.decode(line)
+                if (allowance := allowance - 1) < 0:
+                    await anyio.sleep(1 / MESSAGES_PER_SECOND)
+            if not lines:
+                await anyio.sleep(1 / MESSAGES_PER_SECOND)  # a byte at a time is no way around the rate
+
+    async def _receive(self) -> bytes:
+        await anyio.wait_readable(self.connection)
+        try:
+            return self.connection.recv(protocol.MAX_MESSAGE_BYTES)
+        except OSError:
+            return b""
+
+
+class Peer:
+    def __init__(self, channel: Channel, pid: int, uid: int, hello: Hello) -> None:
+        self.channel, self.pid, self.uid, self.hello = channel, pid, uid, hello
+        self.state = State()
+        self.connected = True
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
+
+    @property
+    def steps(self) -> int:
+        return self.state.steps
+
+    async def request(
+        self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
+    ) -> Result:
+        """Waits for the result for `timeout`, counted anew from each sign of progress."""
+        request_id = next(self._ids)
+        sender, answers = anyio.create_memory_object_stream[Answer](math.inf)
+        self._waiting[request_id] = sender
+        self.channel.send("request", id=request_id, action=action, timeout=timeout, **options)
+        try:
+            while self.connected or answers.statistics().current_buffer_used:
+                with anyio.fail_after(timeout + ANSWER_SLACK_SECONDS):
+                    answer = await answers.receive()
+                if answer.outcome:
+                    return Result(answer.outcome, answer.detail, answer.freed_bytes)
+                if on_progress:
+                    on_progress(answer)
+        except TimeoutError:
+            return Result("timed_out", f"process {self.pid} did not answer")
+        except anyio.EndOfStream:
+            pass
+        finally:
+            self._waiting.pop(request_id).close()
+            answers.close()
+        return Result("failed", f"the connection to process {self.pid} was lost")
+
+    def receive(self, message: protocol.Message) -> Report | None:
+        """Takes in a message, and returns it if it is for the log."""
+        kind = message.get("type")
+        if kind == "state":
+            self.state = msgspec.convert(message, State)
+        elif kind in ("result", "progress"):
+            answer = msgspec.convert(message, Answer)
+            if answer.id in self._waiting:
+                self._waiting[answer.id].send_nowait(answer)
+        return msgspec.convert(message, Report) if kind == "event" else None
+
+    def disconnect(self) -> None:
+        self.connected = False
+        for sender in self._waiting.values():
+            sender.close()
