@@ -1,0 +1,26 @@
+"""devwatch run"""
+
+import os
+import signal
+from argparse import Namespace
+from pathlib import Path
+
+import anyio
+
+from devwatch import limits, protocol
+from devwatch.config import settings as configuration
+from devwatch.jobs.listening import daemon_socket
+from devwatch.outputs.log import EventLog
+from devwatch.supervisor.daemon import run_daemon
+
+
+def main(arguments: Namespace) -> int:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until the loop takes it over
+    settings, fractions = configuration.resolve(vars(arguments)), limits.read_fractions(os.environ)
+    with daemon_socket(Path(arguments.socket or protocol.daemon_addresses()[0])) as listener:
+        log = EventLog(settings.config, configuration.open_log_file(vars(arguments)))
+        try:
+            anyio.run(run_daemon, settings, fractions, listener, log)
+        finally:
+            log.close()
+    return 0

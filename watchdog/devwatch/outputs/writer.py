@@ -1,0 +1,64 @@
+"""Writes from a thread of its own, so that a full pipe or a hung disk stalls only that thread."""
+
+import contextlib
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+MOST_WAITING = 2000
+
+
+class Writer(Generic[T]):
+    """Past MOST_WAITING unwritten items, new ones are dropped and counted."""
+
+    def __init__(self, write: Callable[[T], None], report_dropped: Callable[[int], T]) -> None:
+        self._write, self._report_dropped = write, report_dropped
+        self._waiting: queue.SimpleQueue[T | threading.Event] = queue.SimpleQueue()
+        self._dropped = 0
+        self._flushed = threading.Event()
+        self._flushed.set()
+        threading.Thread(target=self._write_forever, name="devwatch-writer", daemon=True).start()
+
+    def put(self, item: T) -> None:
+        if self._waiting.qsize() >= MOST_WAITING:
+            self._dropped += 1
+            return
+        if self._dropped:
+            self._waiting.put(self._report_dropped(self._dropped))
+            self._dropped = 0
+        self._waiting.put(item)
+
+    def flush(self, seconds: float) -> None:
+        """Waits for what was put so far. Not at all while an earlier flush is still stuck."""
+        if self._flushed.is_set():
+            self._flushed = threading.Event()
+            self._waiting.put(self._flushed)
+            self._flushed.wait(seconds)
+
+    def drain(self, seconds: float) -> None:
+        """Waits for what was put so far, whatever became of earlier flushes."""
+        self._waiting.put(drained := threading.Event())
+        drained.wait(seconds)
+
+    def _write_forever(self) -> None:
+        while True:
+            item = self._waiting.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # a closed pipe or a full disk must not end the watch
+                self._write(item)
+
+
+def write_all(descriptor: int, content: bytes) -> None:
+    while content:
+        try:
+            content = content[os.write(descriptor, content) :]
+        except BlockingIOError:  # the job shares the descriptor, and may have made it non-blocking
+            select.select([], [descriptor], [])

@@ -1,0 +1,1 @@
+"""The only place where sources, policy, actions and outputs meet. `run` and `exec` share one loop."""

@@ -1,0 +1,63 @@
+"""Wires the parts that `run` and `exec` share, and owns their tasks."""
+
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+
+from devwatch.config.schema import Config
+from devwatch.config.settings import Settings
+from devwatch.jobs import server
+from devwatch.jobs.roster import Roster
+from devwatch.outputs.log import EventLog
+from devwatch.policy import pacing
+from devwatch.supervisor.devices import Devices
+from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.responder import Responder
+from devwatch.supervisor.sampler import Sampler
+from devwatch.supervisor.second_look import SecondLook
+
+
+@dataclass
+class Supervisor:
+    tasks: TaskGroup
+    monitor: Monitor
+    responder: Responder
+    log: EventLog
+    roster: Roster
+
+    def apply(self, config: Config) -> None:
+        """One assignment between two samples, so no sample sees half of a reload."""
+        self.monitor.config = self.log.config = config
+        self.roster.select(config.jobs)
+        self.monitor.wake()
+
+
+@contextlib.asynccontextmanager
+async def supervising(
+    settings: Settings,
+    fractions: Mapping[str, float],
+    roster: Roster,
+    listener: socket.socket,
+    log: EventLog,
+    *,
+    whole_machine: bool,
+) -> AsyncIterator[Supervisor]:
+    devices = Devices()
+    monitor = Monitor(
+        settings.config, Sampler(devices, fractions, whole_machine=whole_machine), roster, log.emit
+    )
+    async with anyio.create_task_group() as tasks:
+        responder = Responder(tasks, monitor, roster, SecondLook(monitor, roster, devices), log)
+        monitor.on_decision, roster.on_change = responder.respond, monitor.wake
+        tasks.start_soon(monitor.run)
+        tasks.start_soon(roster.run)
+        tasks.start_soon(
+            devices.run, lambda: max(monitor.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
+        )
+        tasks.start_soon(server.serve, listener, roster)
+        yield Supervisor(tasks, monitor, responder, log, roster)
+        tasks.cancel_scope.cancel()

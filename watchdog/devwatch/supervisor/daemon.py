@@ -1,0 +1,56 @@
+"""`devwatch run`: the loop over whichever jobs are selected or announce themselves."""
+
+import os
+import signal
+import socket
+from collections.abc import Mapping
+
+import anyio
+
+from devwatch import __version__
+from devwatch.config.settings import Settings
+from devwatch.config.watching import ConfigWatcher
+from devwatch.jobs.found_jobs import FoundJobs
+from devwatch.outputs.log import EventLog
+from devwatch.outputs.systemd import Notifier
+from devwatch.outputs.views import job_view
+from devwatch.supervisor.core import supervising
+
+
+async def run_daemon(
+    settings: Settings, fractions: Mapping[str, float], listener: socket.socket, log: EventLog
+) -> None:
+    roster, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async with supervising(settings, fractions, roster, listener, log, whole_machine=True) as supervisor:
+            monitor = supervisor.monitor
+            monitor.longest_gap = systemd.ping_seconds
+            monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
+            roster.status_for = lambda uid: {
+                "jobs": [
+                    job_view(job, monitor.sample.readings, may_signal=live.may_signal)
+                    for job in monitor.sample.jobs
+                    if (live := roster.jobs.get(job.id)) and uid in (0, live.uid)
+                ]
+            }
+            watcher = (
+                ConfigWatcher(settings.path, settings, supervisor.apply, log.emit) if settings.path else None
+            )
+            if watcher:
+                supervisor.tasks.start_soon(watcher.run)
+            log.emit(
+                "started",
+                version=__version__,
+                pid=os.getpid(),
+                config=settings.path and str(settings.path),
+                socket=listener.getsockname(),
+                rules=len(settings.config.rules),
+                dry_run=settings.config.dry_run,
+            )
+            async for number in signals:
+                if number != signal.SIGHUP:
+                    break
+                if watcher:
+                    supervisor.tasks.start_soon(watcher.reload)
+            systemd.send("STOPPING=1")
+    log.emit("stopped")

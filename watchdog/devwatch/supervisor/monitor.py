@@ -1,0 +1,81 @@
+"""The sampling loop: sample, decide, hand the decisions on, and sleep for as long as the headroom allows."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+
+from devwatch.config.schema import Config
+from devwatch.jobs.roster import Roster
+from devwatch.model import Decision, Emit, Reading, Sample
+from devwatch.outputs.views import reading_view
+from devwatch.policy import engine, pacing
+from devwatch.supervisor.sampler import Sampler
+
+HURRY_SECONDS = 2.0  # after a pool last reached a new low
+
+Observer = Callable[[Sample, engine.State], None]
+
+
+class Monitor:
+    def __init__(self, config: Config, sampler: Sampler, roster: Roster, emit: Emit) -> None:
+        self.config = config
+        self.state: engine.State = {}
+        self.sample = Sample(time.monotonic(), ())
+        self.gap: float = config.interval
+        self.lag = 0.0  # how late the last sample was
+        self.longest_gap = float("inf")
+        self.on_decision: Callable[[Decision], None] = lambda _decision: None
+        self.observers: list[Observer] = []  # called with each sample; they must not block
+        self._sampler, self._roster, self._emit = sampler, roster, emit
+        self._lost: set[tuple[str, str]] = set()
+        self._hurried = False
+        self._sleep: anyio.CancelScope | None = None
+
+    async def run(self) -> None:
+        while True:
+            self.look()
+            due = time.monotonic() + self.gap
+            with anyio.CancelScope() as self._sleep:
+                await anyio.sleep(self.gap)
+            self.lag = max(0.0, time.monotonic() - due)
+            if self.lag > engine.BLIND_SECONDS:
+                self._emit("sampling_gap", "warning", seconds=round(self.lag, 3))
+
+    def wake(self) -> None:
+        if self._sleep is not None:
+            self._sleep.cancel()
+
+    def look_afresh(self) -> None:
+        self._sampler.expire_estimates()
+        self.look()
+
+    def look(self) -> None:
+        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self._hurried)
+        self.state, decisions = engine.step(self.state, self.config, sample)
+        self.gap = pacing.next_gap(self.state, sample.time, min(self.config.interval, self.longest_gap))
+        self._hurried = pacing.fell_since(self.state, sample.time - HURRY_SECONDS)
+        self._roster.hurry(hurried=self._hurried)
+        for reading in sample.readings:
+            self._note_health(reading)
+            if self.config.log_level == "debug":
+                self._emit("sample", "debug", **reading_view(reading, sample.fractions))
+        for observer in self.observers:
+            observer(sample, self.state)
+        for decision in decisions:
+            self.on_decision(decision)
+
+    def _note_health(self, reading: Reading) -> None:
+        # A device that has never answered has no UUID yet, so its name identifies it.
+        key = reading.source, "" if reading.is_device else reading.pool
+        if reading.free is None and key not in self._lost:
+            if reading.kind != "job" or any(
+                job.is_running for job in self._roster.jobs.values()
+            ):  # or just over
+                self._lost.add(key)
+                self._emit(
+                    "source_lost", "warning", source=reading.source, pool=reading.pool, reason=reading.reason
+                )
+        elif reading.free is not None and key in self._lost:
+            self._lost.remove(key)
+            self._emit("source_restored", source=reading.source, pool=reading.pool)

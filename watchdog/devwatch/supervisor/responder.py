@@ -1,0 +1,192 @@
+"""Turns decisions into actions: one task for each firing, its actions in order."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from devwatch.actions import DEEDS, Aim
+from devwatch.actions.situation import Situation
+from devwatch.config.schema import Action, Kill, Log, Rule, Stop
+from devwatch.jobs.live import LiveJob
+from devwatch.jobs.roster import Roster
+from devwatch.model import Decision, Level, Reading, Result
+from devwatch.outputs.log import EventLog
+from devwatch.outputs.views import reading_view
+from devwatch.policy import engine
+from devwatch.sources.consumers import find_consumer
+from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.second_look import SecondLook
+from devwatch.threads import off_loop
+
+# A rule that ends jobs has a short cooldown, to try again after a second look. Where trying again cannot help
+# (a dry run, a job that is not selected, a failed save), it rests this long instead.
+RESTING_SECONDS = 30.0
+NAMING_SECONDS = 5.0
+
+Firing = tuple[str, str, str | None]  # rule, pool, culprit
+
+
+class Responder:
+    def __init__(
+        self, tasks: TaskGroup, monitor: Monitor, roster: Roster, second_look: SecondLook, log: EventLog
+    ) -> None:
+        self._tasks, self._monitor, self._roster = tasks, monitor, roster
+        self._second_look, self._log = second_look, log
+        self._running: dict[Firing, anyio.Event] = {}
+        self._resting: dict[Firing, float] = {}
+
+    def respond(self, decision: Decision) -> None:
+        culprit = self._roster.jobs.get(decision.culprit or "")
+        if decision.change == "cleared":
+            self._log.emit("rule_cleared", **self._facts(decision, None))
+            return
+        rule = next(rule for rule in self._monitor.config.rules if rule.name == decision.rule)
+        firing = rule.name, decision.reading.pool, decision.culprit if rule.ends_job else None
+        now = time.monotonic()
+        self._resting = {key: until for key, until in self._resting.items() if until > now}
+        if firing in self._running or firing in self._resting or _is_overtaken(rule, culprit):
+            return
+        facts = self._facts(decision, culprit)
+        self._log.emit("rule_fired", "warning", **facts)
+        self._running[firing] = anyio.Event()
+        self._tasks.start_soon(self._carry_out, firing, rule, decision, facts)
+
+    async def respond_to_signal(self, name: str, job: LiveJob) -> None:
+        for rule in self._monitor.config.rules:
+            if rule.on_signal == name:
+                facts = {"rule": rule.name, "signal": name, "job": job.name, "pid": job.pid}
+                self._log.emit("rule_fired", "warning", **facts)
+                situation = Situation(self._log.emit, facts, to_be_stopped=job)
+                await self._perform_all(rule, situation, [job], job, None)
+
+    async def settle(self) -> None:
+        """Waits for the actions under way, each of which has a deadline."""
+        while self._running:
+            await next(iter(self._running.values())).wait()
+
+    async def _carry_out(self, firing: Firing, rule: Rule, decision: Decision, facts: dict[str, Any]) -> None:
+        jobs = [self._roster.jobs[job] for job in decision.jobs if job in self._roster.jobs]
+        culprit = self._roster.jobs.get(decision.culprit or "")
+        looked_again = False
+
+        async def objection(job: LiveJob, urgent: bool) -> str | None:
+            nonlocal looked_again
+            looked_again = True
+            return await self._second_look.objection(decision, job, urgent)
+
+        stops = culprit and culprit.may_signal and any(isinstance(action, Stop) for action in rule.actions)
+        situation = Situation(
+            self._log.emit,
+            facts,
+            objection,
+            room=lambda: self._room(decision.reading),
+            seconds_left=decision.seconds_left,
+            to_be_stopped=culprit if stops else None,
+        )
+        try:
+            await self._perform_all(rule, situation, jobs, culprit, decision.reading)
+        finally:
+            if rule.ends_job and culprit and not looked_again:
+                self._resting[firing] = time.monotonic() + RESTING_SECONDS
+            self._running.pop(firing).set()
+
+    async def _perform_all(
+        self,
+        rule: Rule,
+        situation: Situation,
+        jobs: Sequence[LiveJob],
+        culprit: LiveJob | None,
+        pool: Reading | None,
+    ) -> None:
+        for action in rule.actions:
+            aim = DEEDS[type(action)].aim
+            if aim is Aim.NO_JOB:
+                await self._perform(action, situation, None)
+            elif aim is Aim.CULPRIT and culprit:
+                await self._perform(action, situation, culprit)
+            elif action.ends_job and pool:
+                await self._name_consumer(action, situation, pool)
+            elif not jobs:
+                self._finish(
+                    action, situation, None, Result("skipped", "no job that devwatch knows uses this pool")
+                )
+            else:
+                async with anyio.create_task_group() as tasks:
+                    for job in jobs:
+                        tasks.start_soon(self._perform, action, situation, job)
+
+    async def _perform(self, action: Action, situation: Situation, job: LiveJob | None) -> None:
+        self._log.emit("action_started", **_subject(action, situation, job))
+        self._log.flush()
+        began, perform = time.monotonic(), DEEDS[type(action)].perform
+        if (self._monitor.config.dry_run or (job and job.dry_run)) and not isinstance(action, Log):
+            result = Result("skipped", "dry run")
+        elif job and job.ending and not action.ends_job:
+            result = Result("skipped", "the job is being ended")
+        else:
+            try:
+                result = await (perform(action, situation, job) if job else perform(action, situation))
+            except* Exception as errors:  # noqa: BLE001 - one action's fault must not end the watch
+                result = Result("failed", "; ".join(map(repr, errors.exceptions)))
+        self._finish(action, situation, job, result, seconds=round(time.monotonic() - began, 3))
+
+    async def _name_consumer(self, action: Action, situation: Situation, pool: Reading) -> None:
+        """Only a job shown to be consuming the pool is ended. Otherwise the event says who is."""
+        members = {pid for job in self._roster.jobs.values() for pid in job.tree.members}
+        consumer, fields = None, {}
+        with anyio.move_on_after(NAMING_SECONDS):
+            consumer = await off_loop(lambda: find_consumer(pool, members))
+        if consumer:
+            fields = {
+                "consumer": consumer.name,
+                "consumer_pid": consumer.pid,
+                "consumer_bytes": consumer.size,
+            }
+        self._finish(
+            action, situation, None, Result("skipped", "no job is what is consuming the pool"), **fields
+        )
+
+    def _finish(
+        self, action: Action, situation: Situation, job: LiveJob | None, result: Result, **more: Any
+    ) -> None:
+        level: Level = "info"
+        if result.outcome in ("failed", "timed_out") or action.ends_job:
+            level = "error" if result.outcome == "failed" else "warning"
+        self._log.emit("action_finished", level, **_subject(action, situation, job), **asdict(result), **more)
+
+    def _room(self, reading: Reading) -> int | None:
+        current = engine.state_of(self._monitor.state, reading)
+        return None if current is None else current.pool.free + current.pool.reading.reclaimable
+
+    def _facts(self, decision: Decision, culprit: LiveJob | None) -> dict[str, Any]:
+        sample, reading = self._monitor.sample, decision.reading
+        job = next(
+            (job for job in sample.jobs if job.id in ([decision.culprit] if culprit else decision.jobs)), None
+        )
+        fractions = {**sample.fractions, **(job.fractions if job else {})}
+        view = reading_view(reading, fractions, job.reserved.get(reading.pool) if job else None)
+        wanted = ("source", "pool", "total", "free", *(["usable", "fraction"] if "fraction" in view else []))
+        facts = {"rule": decision.rule} | {key: view[key] for key in wanted}
+        if decision.seconds_left is not None:
+            facts["seconds_left"] = round(decision.seconds_left, 2)
+        return facts | ({"job": culprit.name, "pid": culprit.pid} if culprit else {})
+
+
+def _subject(action: Action, situation: Situation, job: LiveJob | None) -> dict[str, Any]:
+    about = {
+        "action": action.name,
+        "signal": getattr(action, "signal", None),
+        "rule": situation.facts["rule"],
+    }
+    return about | ({"job": job.name, "pid": job.pid} if job else {})
+
+
+def _is_overtaken(rule: Rule, culprit: LiveJob | None) -> bool:
+    """Once a job is being stopped, only a kill has anything to add."""
+    if culprit is None or culprit.ending is None or not rule.ends_job:
+        return False
+    return culprit.ending == "kill" or not any(isinstance(action, Kill) for action in rule.actions)
