@@ -110,7 +110,7 @@ def _in_use() -> list[tuple[str, Any, int]]:
 def _counters(module: Any, index: int) -> dict[str, Any]:
     try:
         stats = module.memory_stats_as_nested_dict(index)
-    except RuntimeError:  # a pluggable allocator keeps none
+    except (RuntimeError, AttributeError):  # a pluggable allocator keeps none, nor did XPU before torch 2.5
         return {"reserved": 0}
     return {
         "allocated": stats["allocated_bytes"]["all"]["current"],
