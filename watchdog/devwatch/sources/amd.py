@@ -95,7 +95,7 @@ class Driver:
         folder = self._root / KFD / "proc"
         if device.kfd_id is None or not folder.is_dir():
             return None
-        sizes = {pid: _number(f"{folder}/{pid}/vram_{device.kfd_id}") for pid in drm.numbers_in(folder)}
+        sizes = {pid: _number(folder / f"{pid}/vram_{device.kfd_id}") for pid in drm.numbers_in(folder)}
         return {pid: size for pid, size in sizes.items() if size}
 
     def _kfd_devices(self) -> list[_Device]:
@@ -169,9 +169,9 @@ def _measured(reading: Reading, total: int | None, used: int | None, origin: Pat
     return replace(reading, total=total, free=max(0, total - used))
 
 
-def _text(path: str | Path) -> str:
+def _text(path: Path) -> str:
     return read_optional(path).decode(errors="replace").strip()
 
 
-def _number(path: str | Path) -> int | None:
+def _number(path: Path) -> int | None:
     return int(text) if (text := _text(path)).isdecimal() else None
