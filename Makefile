@@ -14,7 +14,8 @@ demo: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: lint
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 -m "not alone"
+	$(BIN)/pytest -m alone
 
 lint: setup
 	$(BIN)/ruff check

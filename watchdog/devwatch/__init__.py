@@ -6,7 +6,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # importing typing would slow the start of every job
 if TYPE_CHECKING:
-    from devwatch.agent.checkpoint.resuming import resume
+    from devwatch.agent.checkpoint.resuming import resume, resume_path
     from devwatch.agent.runtime import attach, on_pressure, safe_point
     from devwatch.api.detection import detect
     from devwatch.api.memory import empty_cache, free_memory, synchronize
@@ -19,6 +19,7 @@ __all__ = [
     "free_memory",
     "on_pressure",
     "resume",
+    "resume_path",
     "safe_point",
     "synchronize",
 ]
@@ -30,6 +31,7 @@ _HOMES = {
     "free_memory": "api.memory",
     "on_pressure": "agent.runtime",
     "resume": "agent.checkpoint.resuming",
+    "resume_path": "agent.checkpoint.resuming",
     "safe_point": "agent.runtime",
     "synchronize": "api.memory",
 }

@@ -14,7 +14,7 @@ from devwatch.jobs.launching import Launch
 from devwatch.jobs.live import LiveJob, name_for
 from devwatch.jobs.own_job import OwnJob
 from devwatch.model import Event, Level
-from devwatch.outputs.log import Event
+from devwatch.outputs.log import EventLog
 from devwatch.sources import visibility
 from devwatch.supervisor.announcing import Announcer
 from devwatch.supervisor.core import Supervisor, supervising
