@@ -55,6 +55,7 @@ class Job:
     reserved: Mapping[str, int] = field(default_factory=dict)  # by pool, as torch's allocator reports it
     fractions: Mapping[str, float] = field(default_factory=dict)  # its env limits, by variable
     save_seconds: float = 0.0  # how long a checkpoint is expected to take
+    stepping: bool = False  # its agent has seen an optimizer step
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,10 +132,11 @@ def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> Poo
                 decisions.append(Decision("cleared", name, pool.reading))
             continue
         culprit = _culprit(current, watch, jobs)
-        next_timer, fires = rules.hold(timer, watch.rule, now, culprit)
+        subjects = rules.subjects_of(watch.rule, jobs, culprit)
+        next_timer, due = rules.hold(timer, watch.rule, now, subjects)
         timers.append(next_timer)
-        if fires:
-            ids = tuple(job.id for job in jobs)
+        if due:
+            ids = tuple(job.id for job in jobs if job.id in due or job.id not in subjects)
             decisions.append(Decision("fired", name, pool.reading, ids, culprit, pool.seconds_left))
     return current._replace(timers=tuple(timers))
 

@@ -19,9 +19,11 @@ FEWEST_FALLS = 3  # one step is no trend, and two may be chance
 # Evidence is a fall of 1/16 of what is left that lasted some seconds, or a sudden one of all that is left.
 LASTING_SHARE, LASTING_SECONDS = 1 / 16, 3.0
 NOISE_SHARE, MOST_NOISE = 1 / 200, 64 << 20  # of the total: less than this is never evidence
+NOISE_GRAINS = 32
 PAUSE_TOLERANCE = 2.0
 MEMORY_SECONDS = 600.0  # an old low stops hiding new falls after one to two of these
 DEEP_SHARE = 1 / 5  # a single dip deeper than this hides nothing once it is over
+RECURRING_WITHIN = 1 / 4  # of that share: a dip this near to the last one is the same tooth again
 
 
 class Point(NamedTuple):
@@ -56,11 +58,12 @@ def begin(now: float, left: int) -> Trend:
 def observe(trend: Trend, now: float, left: int, total: int) -> Trend:
     trend = _track_dips(_track_period(trend, now, left), now, left, int(total * DEEP_SHARE))
     mark = trend.points[-1].left
-    if mark - left <= mark * GRAIN:
+    noise = min(total * NOISE_SHARE, MOST_NOISE)
+    if mark - left <= max(mark * GRAIN, noise / NOISE_GRAINS):
         return trend
     points = (*trend.points[1 - MOST_POINTS :], Point(now, left))
     swing = max(trend.period.swing, trend.earlier_swing)
-    evidence = max(left * LASTING_SHARE, min(total * NOISE_SHARE, MOST_NOISE), min(swing, left / 2))
+    evidence = max(left * LASTING_SHARE, noise, min(swing, left / 2))
     return trend._replace(points=points, rates=tuple(_rates(points, evidence)))
 
 
@@ -100,8 +103,10 @@ def _track_dips(trend: Trend, now: float, left: int, deep: int) -> Trend:
         return trend if trend.dip is not None and trend.dip <= left else trend._replace(dip=left)
     if trend.dip is None:
         return trend
-    recurring_depth = deep if trend.earlier_dip is None else max(trend.dip, trend.earlier_dip)
-    return forget_below(trend, now, recurring_depth)._replace(dip=None, earlier_dip=trend.dip)
+    earlier = deep if trend.earlier_dip is None else trend.earlier_dip
+    if earlier - trend.dip > deep * RECURRING_WITHIN:
+        trend = forget_below(trend, now, earlier)
+    return trend._replace(dip=None, earlier_dip=trend.dip)
 
 
 def _rates(points: tuple[Point, ...], evidence: float) -> Iterator[Rate]:

@@ -2,39 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import NamedTuple
 
-from devwatch.config.schema import Rule
+from devwatch.config.schema import Checkpoint, EmptyCache, Rule, Synchronize
+from devwatch.model import Job
 
 # A rule that would end a job but finds none to blame has only a message to repeat.
 BLAMELESS_COOLDOWN_SECONDS = 60.0
+_IN_JOB = (Synchronize, EmptyCache, Checkpoint)
+
+Subject = str | None  # a job's id, or the pool as a whole
 
 
 class Timer(NamedTuple):
     since: float | None = None  # when the conditions began to hold
     active: bool = False
-    fired_at: Mapping[str | None, float] = MappingProxyType({})  # by culprit, while in cooldown
+    fired_at: Mapping[Subject, float] = MappingProxyType({})  # while in cooldown
 
     @property
     def status(self) -> str:
         return "active" if self.active else "clear" if self.since is None else "pending"
 
 
-def hold(timer: Timer, rule: Rule, now: float, culprit: str | None) -> tuple[Timer, bool]:
-    """The conditions hold. Returns the next timer, and whether the rule fires.
+def subjects_of(rule: Rule, jobs: Sequence[Job], culprit: str | None) -> Set[Subject]:
+    """What a rule cools down for, each apart.
 
-    A rule that ends jobs cools down for each culprit apart: having stopped one leak, it must see the next.
+    Having stopped one leak, a rule must see the next. And a save or a release that was asked for before a job
+    could take it must not use up that job's turn.
     """
+    if rule.ends_job:
+        return {culprit}
+    if all(isinstance(action, _IN_JOB) for action in rule.actions):
+        return {job.id for job in jobs if job.stepping} or {None}
+    return {None}
+
+
+def hold(timer: Timer, rule: Rule, now: float, subjects: Set[Subject]) -> tuple[Timer, Set[Subject]]:
+    """The conditions hold. Returns the next timer, and the subjects for which the rule fires, if any."""
     since = now if timer.since is None else timer.since
     if now - since < rule.hold:
-        return timer._replace(since=since), False
-    subject = culprit if rule.ends_job else None
+        return timer._replace(since=since), set()
     cooling = {key: time for key, time in timer.fired_at.items() if _cooling(timer, rule, key, now - time)}
-    if subject in cooling:
-        return timer._replace(since=since), False
-    return Timer(since, True, cooling | {subject: now}), True
+    if not (due := subjects - cooling.keys()):
+        return timer._replace(since=since), due
+    return Timer(since, True, cooling | dict.fromkeys(due, now)), due
 
 
 def lapse(timer: Timer, *, cleared: bool) -> Timer:
@@ -44,7 +57,7 @@ def lapse(timer: Timer, *, cleared: bool) -> Timer:
     return Timer(None, timer.active and not cleared, timer.fired_at)
 
 
-def _cooling(timer: Timer, rule: Rule, subject: str | None, elapsed: float) -> bool:
+def _cooling(timer: Timer, rule: Rule, subject: Subject, elapsed: float) -> bool:
     if not rule.cooldown:
         return timer.active  # no cooldown means once for each crossing, not once for each sample
     blameless = rule.ends_job and subject is None and timer.active

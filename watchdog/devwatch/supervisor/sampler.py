@@ -30,6 +30,8 @@ class Sampler:
 
     def sample(self, jobs: Collection[LiveJob], *, hurried: bool) -> Sample:
         now = time.monotonic()
+        if not jobs and not self._whole_machine:
+            return Sample(now, ())
         self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
         host = self._host.read()
         chains = {job.levels for job in jobs} | {self._own_levels}
@@ -91,7 +93,10 @@ class Sampler:
                     cached[device.pool] += max(0, sizes[0] - sizes[1])
             seen = {device.pool for device in visibility.visible(devices, job.environ)} | reserved.keys()
             use |= {d.pool: _device_use(job, d, reserved, held) for d in devices if d.pool in seen}
-        return Job(job.id, job.name, job.pid, job.started, use, reserved, job.fractions, job.save_seconds)
+        stepping = any(peer.steps for peer in job.agents)
+        return Job(
+            job.id, job.name, job.pid, job.started, use, reserved, job.fractions, job.save_seconds, stepping
+        )
 
 
 def _own_pool(job: LiveJob) -> str:
