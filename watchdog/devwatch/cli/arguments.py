@@ -77,17 +77,40 @@ def _config(parser: argparse.ArgumentParser) -> None:
 
 def _service(parser: argparse.ArgumentParser) -> None:
     verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-    verbs.add_parser("show", help="print the unit for this installation")
+    show = verbs.add_parser("show", help="print the unit for this installation")
     install = verbs.add_parser("install", help="write the unit, and a config if there is none")
     install.add_argument(
         "--root", metavar="DIR", default="/", help="install under this folder, as for an image"
     )
+    for verb in (show, install):
+        verb.add_argument("--user", action="store_true", help="a user unit, which needs no root")
+
+
+def _top(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="selects the jobs to show when no daemon runs")
+    parser.add_argument("--interval", metavar="TIME", help="the time between frames")
+    parser.add_argument("--once", action="store_true", help="print one frame and exit")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", nargs="?", metavar="DIR", help="a run's folder; by default the newest")
+    parser.add_argument("--text", action="store_true", help="print it as text")
+    parser.add_argument("--output", metavar="FILE", help="where to write the page")
+
+
+def _replay(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help="a run's folder")
+    parser.add_argument("--config", metavar="FILE", help="the rules to try; by default the run's own")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 _COMMANDS = {
     "exec": ("run one job and guard it", _exec),
     "run": ("guard this machine's jobs, as a daemon", _run),
     "status": ("print every pool's reading", _status),
+    "top": ("watch pools, jobs and events live", _top),
+    "report": ("render an incident as a page or as text", _report),
+    "replay": ("show what other rules would have done in an incident", _replay),
     "doctor": ("say what this machine and its torch can do, and what is wrong", _doctor),
     "config": ("check, show or start a config", _config),
     "service": ("install the systemd service", _service),

@@ -5,6 +5,7 @@ themselves, and the job runs on if devwatch is killed.
 """
 
 import contextlib
+import ctypes
 import errno
 import os
 import resource
@@ -48,6 +49,7 @@ class Launch:
     process: subprocess.Popen[bytes] = field(init=False)
 
     def start(self) -> None:
+        _adopt_orphans()
         self.process = spawn(self.argv, self.environ)
         self.relay.start(self.process)
 
@@ -63,11 +65,9 @@ def spawn(argv: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[b
         raise CannotStartError(f"{argv[0]}: {error.strerror}", 126) from None
 
 
-def adopt_orphans() -> None:
+def _adopt_orphans() -> None:
     """Makes the job's orphans our children instead of init's, so that the last kill can still find them."""
     if sys.platform == "linux":
-        import ctypes  # slow to load, so not before the job has started
-
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 

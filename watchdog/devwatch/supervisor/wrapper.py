@@ -9,7 +9,6 @@ from typing import Any
 import anyio
 
 from devwatch import __version__
-from devwatch.jobs import launching
 from devwatch.jobs.launching import Launch
 from devwatch.jobs.live import LiveJob, name_for
 from devwatch.jobs.own_job import OwnJob
@@ -36,7 +35,6 @@ class Wrapper:
     async def run(self) -> int:
         """Returns the status to exit with; a negative one is a signal to die of."""
         launch = self._launch
-        launching.adopt_orphans()
         self._log.emit(
             "started", version=__version__, pid=os.getpid(), dry_run=launch.settings.config.dry_run
         )

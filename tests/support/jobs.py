@@ -1,0 +1,44 @@
+"""Real jobs for the tests to guard, and configs that select them."""
+
+import json
+import re
+import sys
+import uuid
+from pathlib import Path
+
+from devwatch.sources.host import Host
+from tests.support import REPOSITORY, MiB, is_alive, wait_until
+
+HOG = Path(__file__).with_name("hog.py")
+TRAIN = [sys.executable, REPOSITORY / "examples/train.py"]
+
+
+def unique_name():
+    return f"job-{uuid.uuid4().hex}"
+
+
+def hog(*options, name=None):
+    return [sys.executable, HOG, name or unique_name(), *options]
+
+
+def selecting(name):
+    """A [[job]] table that matches only a process with this name among its arguments."""
+    return f'[[job]]\nname = "chosen"\ncommand = {json.dumps("python.* " + name)}\n'
+
+
+def line_below_free(mebibytes):
+    return f"{Host().read().free - mebibytes * MiB}B"
+
+
+def pids_of(running):
+    """The hog's own PID, then its workers'."""
+    found = wait_until(lambda: re.search(r"ready ([\d ]+)\n", running.stdout), lambda: running.stderr)
+    return [int(pid) for pid in found[1].split()]
+
+
+def survivors(pids):
+    return [pid for pid in pids if is_alive(pid)]
+
+
+def actions(running, **fields):
+    return [(event["action"], event["outcome"]) for event in running.events("action_finished", **fields)]
