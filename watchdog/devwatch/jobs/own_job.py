@@ -68,20 +68,16 @@ class OwnJob(Roster):
         self._strangers &= children
         adopted = False
         for pid in children - job.tree.members.keys() - self._strangers:
-            if orphan := await off_loop(lambda pid=pid: self._if_marked(pid)):  # type: ignore[misc]
-                job.tree.members[pid] = orphan
-                job.tree.refresh()
-                adopted = True
-            else:
-                self._strangers.add(pid)
+            with contextlib.suppress(psutil.Error):
+                orphan = psutil.Process(pid)
+                environ = await off_loop(orphan.environ)
+                if environ.get(protocol.EXEC_VARIABLE) == self._address:
+                    job.tree.members[pid] = orphan
+                    job.tree.refresh()
+                    adopted = True
+                elif environ:  # it reads as empty in the middle of an exec
+                    self._strangers.add(pid)
         return adopted
-
-    def _if_marked(self, pid: int) -> psutil.Process | None:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if process.environ().get(protocol.EXEC_VARIABLE) == self._address:
-                return process
-        return None
 
     def _reap_orphans(self, job: LiveJob) -> None:
         now, zombies = time.monotonic(), {}

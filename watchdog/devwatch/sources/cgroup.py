@@ -7,6 +7,7 @@ the file LRU lists are subtracted and never `file` or `cache` whole.
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -33,9 +34,9 @@ class Level:
         """None if this level sets no limit, or is gone."""
         try:
             return self._read_v1(host_swap_free) if self.version == 1 else self._read_v2(host_swap_free)
-        except FileNotFoundError:
-            return None
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENODEV):
+                return None
             return Reading("cgroup", self.path, reason=f"cannot read {self.folder}: {error}")
 
     def oom_kills(self) -> int | None:
@@ -47,9 +48,7 @@ class Level:
             return None
         usage, stat = int(self._required("current")), self._required("stat")
         cache = required_field(stat, "active_file") + required_field(stat, "inactive_file")
-        swap = host_swap_free
-        if swap and (swap_limit := _limit(self._optional("swap.max"))) is not None:
-            swap = min(swap, max(0, swap_limit - int(self._required("swap.current"))))
+        swap = min([host_swap_free, *self._swap_allowances()]) if host_swap_free else 0
         return Reading(
             "cgroup",
             self.path,
@@ -59,6 +58,12 @@ class Level:
             pressure=kernel_files.pressure(f"{self.folder}/memory.pressure"),
             throttle_at=_limit(self._optional("high")),
         )
+
+    def _swap_allowances(self) -> Iterator[int]:
+        """What each swap limit at or above this level has left."""
+        for folder in (Path(self.folder), *Path(self.folder).parents)[: len(PurePosixPath(self.path).parts)]:
+            if (limit := _limit(read_optional(folder / "memory.swap.max"))) is not None:
+                yield max(0, limit - int(kernel_files.read(folder / "memory.swap.current") or 0))
 
     def _read_v1(self, host_swap_free: int) -> Reading | None:
         limit = _limit(self._required("limit_in_bytes"))
@@ -144,7 +149,7 @@ def _unescape(text: str) -> str:
 def _limit(content: bytes) -> int | None:
     if content.strip() in (b"max", b""):
         return None
-    return limit if (limit := int(content)) < _NO_LIMIT else None
+    return max(0, limit) if (limit := int(content)) < _NO_LIMIT else None
 
 
 def _free(limit: int, usage: int, cache: int) -> int:

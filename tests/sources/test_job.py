@@ -1,0 +1,63 @@
+"""What a real process tree is measured to hold."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from devwatch.sources.job import Measurement, TreeMemory, measure
+from devwatch.sources.shm import find_shm
+from tests.support import MiB, wait_until, write
+from tests.support.jobs import hog, pids_of, unique_name
+
+
+def measured(pids):
+    memory = TreeMemory()
+    memory.adopt(measure(pids, None, Measurement()))
+    return memory
+
+
+def test_pages_that_forked_workers_share_count_once(start):
+    pids = pids_of(start(*hog("--start", 100, "--workers", 4)))
+    assert measured(pids).estimate(pids) == pytest.approx(110 * MiB, abs=12 * MiB)
+
+
+def test_growth_shows_between_measurements(start, tmp_path):
+    pids = pids_of(start(*hog("--start", 100, "--workers", 2, "--take", 80, "--when", "go")))
+    memory = measured(pids)
+    before = memory.estimate(pids)
+    (tmp_path / "go").touch()
+    wait_until(lambda: memory.estimate(pids) - before >= 80 * MiB)
+    assert memory.estimate(pids) - before < 85 * MiB
+
+
+def test_a_mapped_data_set_is_not_held(start, tmp_path):
+    (tmp_path / "data").write_bytes(b"x" * 100 * MiB)
+    source = "import mmap, time\nm = mmap.mmap((f := open('data', 'r+b')).fileno(), 0)\nm.find(b'y')\nprint('read')\ntime.sleep(600)"
+    job = start(sys.executable, write(tmp_path / "job.py", source))
+    job.wait_for_output("read")
+    assert measured([job.pid]).estimate([job.pid]) < 20 * MiB
+
+
+def test_a_tree_that_is_gone_is_unknown(start):
+    job = start("true")
+    job.wait()
+    assert measured([job.pid]).estimate([job.pid]) is None
+
+
+@pytest.mark.alone
+def test_closed_files_in_shm_are_their_writers_and_nobody_elses(start, tmp_path):
+    name = unique_name()
+    writer = start(*hog("--take", 20, "--into", "shm", "--when", "go", name=name))
+    idle, chatty = start(*hog()), start("sh", "-c", "exec yes > /dev/null")
+    pids_of(writer), pids_of(idle)
+    before = {job: measure([job.pid], find_shm(), Measurement()) for job in (writer, idle, chatty)}
+    try:
+        (tmp_path / "go").touch()
+        writer.wait_for_output("taken")
+        wait_until(lambda: measure([chatty.pid], find_shm(), Measurement()).written > 200 * MiB)
+        after = [measure([job.pid], find_shm(), earlier).shm for job, earlier in before.items()]
+    finally:
+        for file in Path("/dev/shm").glob(f"{name}-*"):
+            file.unlink()
+    assert after == [pytest.approx(20 * MiB, abs=2 * MiB), 0, 0]
