@@ -1,0 +1,47 @@
+import pytest
+
+from tests.system.guest import booted
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "system" in item.path.parts:
+            item.add_marker(pytest.mark.timeout(1800))  # the first one builds the image
+
+
+@pytest.fixture(scope="session")
+def guests():
+    """One guest at a time, kept for as long as the tests ask for the same cgroup version."""
+    running = {}
+
+    def shut_down():
+        for context, _ in running.values():
+            context.__exit__(None, None, None)
+        running.clear()
+
+    def guest_with(cgroup):
+        if cgroup not in running:
+            shut_down()
+            context = booted(cgroup)
+            running[cgroup] = context, context.__enter__()
+            running[cgroup][1].run("systemd-run --quiet --unit=bystander sleep infinity")
+        return running[cgroup][1]
+
+    yield guest_with
+    shut_down()
+
+
+@pytest.fixture
+def cgroup():
+    """Parametrise this to run on "v1" too."""
+    return "v2"
+
+
+@pytest.fixture
+def guest(guests, cgroup):
+    guest = guests(cgroup)
+    yield guest
+    guest.run("systemctl is-active bystander")
+    guest.attempt(
+        "systemctl stop devwatch job; systemctl reset-failed; rm -rf /dev/shm/* /root/job.* devwatch-output"
+    )
