@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import warnings
@@ -13,9 +14,26 @@ def hook_optimizers(before: Callable[..., None], after: Callable[..., None]) -> 
     optimizers = sys.modules["torch.optim.optimizer"]
     optimizers.register_optimizer_step_pre_hook(_unseen_by_compiler(before))
     optimizers.register_optimizer_step_post_hook(_unseen_by_compiler(after))
-    for kind in optimizers.Optimizer.__subclasses__():
-        if _breaks_graph(kind.step):
-            _keep_hooks_out_of_graphs(kind)
+    _keep_step_hooks_out_of_graphs(optimizers.Optimizer)
+
+
+def hook_spawned_ranks(on_error: Callable[[BaseException], None]) -> None:
+    """torch.multiprocessing.spawn catches its ranks' errors, so `sys.excepthook` never sees them."""
+    spawn: Any = sys.modules["torch.multiprocessing.spawn"]
+    run_rank = spawn._wrap
+
+    @functools.wraps(run_rank)  # it is pickled by name
+    def run_watched_rank(main: Callable[..., object], *rest: Any) -> None:
+        def watched_main(*arguments: Any) -> None:
+            try:
+                main(*arguments)
+            except Exception as error:
+                on_error(error)
+                raise
+
+        run_rank(watched_main, *rest)
+
+    spawn._wrap = run_watched_rank
 
 
 class ForwardWatch:
@@ -48,19 +66,23 @@ def starts_training_pass(module: Any) -> bool:
     return sys.modules["torch"].is_grad_enabled() and any(p.requires_grad for p in module.parameters())
 
 
-def _breaks_graph(step: Any) -> bool:
-    """torch's own optimizers do, in their decorator. Others may be compiled whole, and are left alone."""
-    unhooked = step.__wrapped__ if hasattr(step, "hooked") else step
-    return hasattr(unhooked, "__code__") and unhooked.__code__.co_name == "_use_grad"
+def _keep_step_hooks_out_of_graphs(base: Any) -> None:
+    """Lets the hooks run under torch.compile(optimizer.step), by leaving torch's wrapper of it uncompiled.
 
+    Only for torch's own optimizers, which break the graph there anyway. Others may be compiled whole.
+    """
+    wrap = base.profile_hook_step
 
-def _keep_hooks_out_of_graphs(kind: Any) -> None:
-    """Lets the hooks run under torch.compile(optimizer.step): torch's wrapper of it stays uncompiled."""
-    if not hasattr(kind.step, "hooked"):  # as torch does for the class's first instance
-        kind.step = kind.profile_hook_step(kind.step)
-        kind.step.hooked = True
-    kind.step.__code__ = kind.step.__code__.replace()  # every optimizer's wrapper shares the original
-    _leave_uncompiled(kind.step, callees_too=False)
+    def spare(wrapper: Any) -> Any:
+        if getattr(wrapper.__wrapped__, "__code__", wrap.__code__).co_name == "_use_grad":
+            wrapper.__code__ = wrapper.__code__.replace()  # all wrappers share the original
+            _leave_uncompiled(wrapper, callees_too=False)
+        return wrapper
+
+    base.profile_hook_step = staticmethod(lambda step: spare(wrap(step)))
+    for kind in base.__subclasses__():
+        if hasattr(kind.step, "hooked"):  # the script made one before it attached
+            spare(kind.step)
 
 
 def _unseen_by_compiler(callback: Callable[..., None]) -> Callable[..., None]:

@@ -19,7 +19,7 @@ from devwatch import protocol
 from devwatch.agent import caches, devices
 from devwatch.agent.checkpoint import folders, script
 from devwatch.agent.checkpoint.checkpointer import Checkpointer
-from devwatch.agent.hooks import ForwardWatch, hook_optimizers
+from devwatch.agent.hooks import ForwardWatch, hook_optimizers, hook_spawned_ranks
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import Link
 from devwatch.agent.requests import Request, Work, WorkQueue
@@ -100,7 +100,7 @@ class Agent:
         self._report_due = time.monotonic() + STATE_SECONDS
         state = {
             "steps": steps.taken,
-            "state_bytes": self.checkpointer.state_bytes,
+            "state_bytes": self.checkpointer.state_bytes or None,
             "devices": devices.figures() if _torch_is_ready else [],
         }
         if self._reported != (self.link.generation, state):
@@ -159,6 +159,7 @@ def _hook_torch() -> None:
     global _torch_is_ready
     hook_optimizers(_before_step, _after_step)
     _torch_is_ready = True
+    hook_spawned_ranks(_on_rank_error)
 
 
 def _before_step(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -180,6 +181,11 @@ def _after_step(optimizer: Any, *_: object) -> None:
         return
     if is_outermost and _agent is not None:
         _agent.after_step(optimizer)
+
+
+def _on_rank_error(error: BaseException) -> None:
+    if _agent is not None:
+        _agent.checkpointer.crashes.notice(error)
 
 
 def _at_exit() -> None:

@@ -6,11 +6,12 @@ not move forward, so a GAN's two updates are one step, and so is a run of accumu
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -31,6 +32,7 @@ class Steps:
         self.taken = 0  # by this process
         self.thread: int | None = None  # the one that trains
         self._offset = 0
+        self._counting = True
         self._depth = 0  # an optimizer may wrap another, or call its base class
         self._turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()
         self._orders = itertools.count()
@@ -43,6 +45,14 @@ class Steps:
 
     def continue_from(self, number: int) -> None:
         self._offset = number - self.taken
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        before, self._counting = self._counting, False
+        try:
+            yield
+        finally:
+            self._counting = before
 
     def optimizers(self) -> list[Any]:
         """Those that have stepped and still exist, in turn."""
@@ -57,7 +67,7 @@ class Steps:
     def leave(self, optimizer: Any) -> bool:
         """Notes the end of an optimizer's call, and says whether it was the outermost."""
         self._depth = max(0, self._depth - 1)
-        if self._depth:
+        if self._depth or not self._counting:
             return False
         turn, latest = self._turns.get(optimizer), self._latest
         if turn is None:

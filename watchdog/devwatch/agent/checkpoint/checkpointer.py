@@ -50,13 +50,14 @@ class Checkpointer:
         self._save: Save | None = None
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
+        self._last_fault = ""
         self._surveyed = 0  # optimizers that `state_bytes` takes into account
         self._distributed = False
         self._needs_all_ranks = False
         self._signals = Signals(self._on_sigterm)
         self._any_forward = ForwardWatch(lambda _module: self.guard(self.safe_point))
-        self._crashes = CrashWatch(lambda error: self.guard(self._on_crash, error))
-        self._crashes.install()
+        self.crashes = CrashWatch(lambda error: self.guard(self._on_crash, error))
+        self.crashes.install()
 
     # On the listener's thread
 
@@ -78,6 +79,9 @@ class Checkpointer:
             elif request.waited >= request.timeout:
                 self._answer(request, Result("timed_out", _NO_BOUNDARY))
         self._any_forward.switch(on=self._would_settle())
+        if (boundary := self.boundary) and boundary.moment.crew.size == 1 and not self.is_wanted():
+            boundary.cancel()
+            self.boundary = None
         if self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
             os.kill(os.getpid(), signal.SIGTERM)  # only its handler can take the job's thread now
 
@@ -88,7 +92,9 @@ class Checkpointer:
         try:
             work(*arguments)
         except Exception as error:  # noqa: BLE001
-            self._emit("checkpoint_warning", "warning", detail=f"an internal error: {describe(error)}")
+            if self._last_fault != describe(error):  # it may recur at every step
+                self._last_fault = describe(error)
+                self._emit("checkpoint_warning", "warning", detail=f"an internal error: {self._last_fault}")
         finally:
             if self._save is None and self._sigterm_at is None:
                 self._release_signals()
@@ -127,7 +133,7 @@ class Checkpointer:
             self.boundary.cancel()
 
     def _survey(self) -> None:
-        self._crashes.install()
+        self.crashes.install()
         if self._saves_on_sigterm:
             self._signals.intercept_sigterm()
         if len(steps.optimizers()) > self._surveyed and (not self._surveyed or steps.all_have_stepped()):
@@ -170,10 +176,7 @@ class Checkpointer:
         moment = Moment(
             framework=framework_in(frames), flaws=[f"{reason}: buffers and random states moved on"]
         )
-        if is_updating_weights(frames):
-            moment.flaws.append("it came inside an optimizer step: some weights are one update ahead")
-        elif steps.taken and not steps.all_have_stepped():
-            moment.flaws.append("not every optimizer had taken the last step")
+        moment.torn = is_updating_weights(frames) or not steps.all_have_stepped()
         team = current_team()
         if team and self._needs_all_ranks and may_meet:  # every rank may have lost its loader at this step
             moment.crew, moment.patience = team.meet(f"crash-{steps.taken}"), SIGTERM_PATIENCE_SECONDS

@@ -7,8 +7,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from devwatch.agent.checkpoint.inventory import Inventory, is_a
+from devwatch.agent.checkpoint.inventory import Inventory, has_values, is_a, parameters_of
 from devwatch.agent.requests import describe
+from devwatch.errors import UserError
 
 FORMAT = 1  # raised only when an older reader would misread a newer file
 
@@ -27,6 +28,10 @@ class Contents:
 
     def weights(self) -> dict[str, Any]:
         inventory = self._inventory
+        for parameter in (p for optimizer in inventory.optimizers for p in parameters_of(optimizer)):
+            if parameter.requires_grad and has_values(parameter) and not is_storable(parameter):
+                name = type(parameter).__name__
+                raise UserError(f"a trained {name} needs pickle; save it with devwatch.on_pressure")
         loose = [inventory.loose_parameters(optimizer) for optimizer in inventory.optimizers]
         return {
             "models": [self._model(model) for model in inventory.models],
@@ -43,8 +48,8 @@ class Contents:
         torch = sys.modules["torch"]
         if type(value) in _SCALARS or isinstance(value, torch.dtype | torch.device | torch.Size):
             return value
-        if isinstance(value, torch.Tensor):
-            return _plain_tensor(value, where)
+        if is_storable(value):
+            return value.detach()
         if isinstance(value, Mapping):
             pairs = ((self.plain(k, where), self.plain(v, f"{where}.{k}")) for k, v in value.items())
             kept = {k: v for k, v in pairs if k is not _LEFT_OUT and v is not _LEFT_OUT}
@@ -92,8 +97,6 @@ def bare_key(model: Any, key: str) -> str:
     return ".".join(kept)
 
 
-def _plain_tensor(tensor: Any, where: str) -> Any:
-    detached = tensor.detach()
-    if type(detached) is not sys.modules["torch"].Tensor:
-        raise TypeError(f"{where} is a {type(tensor).__name__}, which cannot be stored without pickle")
-    return detached
+def is_storable(value: Any) -> bool:
+    """Whether it is an ordinary tensor. A subclass, such as a quantised weight, needs pickle."""
+    return has_values(value) and type(value.detach()) is sys.modules["torch"].Tensor

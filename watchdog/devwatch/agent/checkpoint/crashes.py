@@ -41,6 +41,12 @@ class CrashWatch:
         self._hook: object = None
         self._seen: int | None = None
 
+    def notice(self, error: BaseException) -> None:
+        if self._seen != id(error):  # a hook of ours may lead to an earlier one
+            self._seen = id(error)
+            self._reserve.close()
+            self._on_crash(error)
+
     def install(self) -> None:
         """Gets ahead of the current `sys.excepthook`. Repeat it: the script may set another."""
         previous = sys.excepthook
@@ -49,10 +55,7 @@ class CrashWatch:
 
         def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
             try:
-                if self._seen != id(error):  # `previous` may lead to an earlier hook of ours
-                    self._seen = id(error)
-                    self._reserve.close()
-                    self._on_crash(error)
+                self.notice(error)
             finally:
                 previous(kind, error, traceback)
 

@@ -24,6 +24,7 @@ _KINDS = {
 }
 _DELEGATES = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 _SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor")
+_FROZEN_BY_PYTHON = 10_000  # it freezes a few hundred objects; a script's gc.freeze(), all of torch's
 _HIDING_ENGINES = {"DeepSpeedEngine": "DeepSpeed", "MegatronModule": "Megatron"}
 
 
@@ -62,7 +63,7 @@ class Inventory:
             tensors += [
                 v for state in optimizer.state.values() if isinstance(state, dict) for v in state.values()
             ]
-        distinct = {id(t): t for t in tensors if isinstance(t, sys.modules["torch"].Tensor)}.values()
+        distinct = {id(t): t for t in tensors if has_values(t)}.values()
         local = [t.to_local() if is_a(t, "DTensor") else t for t in distinct]
         return sum(t.numel() * t.element_size() for t in local)
 
@@ -96,6 +97,12 @@ def is_a(value: object, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
+def has_values(value: Any) -> bool:
+    """Whether it is a tensor, and neither a lazy module's placeholder nor on the meta device."""
+    torch = sys.modules["torch"]
+    return isinstance(value, torch.Tensor) and not (torch.nn.parameter.is_lazy(value) or value.is_meta)
+
+
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -105,7 +112,11 @@ def tensors_of(model: Any) -> list[Any]:
 
 
 def _live_objects() -> list[Any]:
+    if frozen := gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # frozen objects are not listed
+        gc.unfreeze()
     everything = gc.get_objects()
+    if frozen:
+        gc.freeze()
     wanted = {kind for kind in set(map(type, everything)) if _kind(kind)}
     found = [candidate for candidate in everything if type(candidate) in wanted]
     # A constructor that raised leaves a module without its tables.
@@ -118,7 +129,7 @@ def _whole_models(named: list[Any], alive: list[Any], trained: list[int]) -> lis
     alive = [module for module in alive if not _is_compilers(module, places)]
     children = {id(child) for module in alive for child in module.children()}
     roots = [module for module in alive if id(module) not in children]
-    holdings = {id(root): {id(t) for t in tensors_of(root) if not t.is_meta} for root in roots}
+    holdings = {id(root): {id(t) for t in tensors_of(root) if has_values(t)} for root in roots}
     covered = {id(tensor) for model in named for tensor in tensors_of(model)}
     found = []
     for root in sorted(roots, key=lambda root: -len(holdings[id(root)])):

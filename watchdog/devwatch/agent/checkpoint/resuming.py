@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 
 from devwatch.agent import runtime
 from devwatch.agent.checkpoint import files, folders, frameworks, randomness, script
-from devwatch.agent.checkpoint.contents import FORMAT, bare_key
+from devwatch.agent.checkpoint.contents import FORMAT, bare_key, is_storable
 from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
 from devwatch.agent.checkpoint.ranks import Crew, current_team
 from devwatch.agent.hooks import ForwardWatch, starts_training_pass
@@ -153,12 +152,10 @@ def _take_fitting(targets: list[Any], states: list[Any], fits: Callable[[Any, An
 
 
 def _model_fits(model: Any, saved: State) -> bool:
-    torch = sys.modules["torch"]
     current = {bare_key(model, key): value for key, value in model.state_dict().items()}
-    tensors = {key: value for key, value in current.items() if isinstance(value, torch.Tensor)}
+    shapes = {key: value.shape for key, value in current.items() if is_storable(value)}
     return saved.keys() <= current.keys() and all(
-        key in saved and (torch.nn.parameter.is_lazy(value) or value.shape == saved[key].shape)
-        for key, value in tensors.items()
+        key in saved and saved[key].shape == shapes[key] for key in shapes
     )
 
 

@@ -35,6 +35,7 @@ class Moment:
     rng_after_step: dict[str, Any] | None = None
     at_forward: bool = False  # the next step's first forward pass is about to run
     buffers_moved: bool = False
+    torn: bool = False  # some weights have been updated in this step, and some have not
     flaws: list[str] = field(default_factory=list)
 
 
@@ -137,6 +138,8 @@ class Save:
     def _flaws(self) -> list[str]:
         moment, inventory = self._moment, self._inventory
         flaws = list(moment.flaws)
+        if moment.torn:
+            flaws.append("it came inside an optimizer step, or between two: some weights are an update ahead")
         if moment.buffers_moved and any(True for model in inventory.models for _ in model.buffers()):
             flaws.append("buffers may be one forward pass ahead")
         if moment.alone:
@@ -145,7 +148,12 @@ class Save:
 
     def _finish(self, draft: Path, missing: list[str]) -> tuple[str, int]:
         header = {"format": FORMAT, "step": self._step, "exact": not missing, "missing": missing}
-        placement: dict[str, Any] = {"layout": self._layout, "world_size": self._crew.size, "models": [], "optimizers": []}
+        placement: dict[str, Any] = {
+            "layout": self._layout,
+            "world_size": self._crew.size,
+            "models": [],
+            "optimizers": [],
+        }
         files.write(header | placement | self._state, draft / folders.MAIN_FILE, self._crew.add_written)
         size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
         return str(folders.publish(draft, self._step)), size
@@ -155,10 +163,8 @@ class Save:
         framework = self._moment.framework
         if framework is None:
             return
-        if self._layout != "replicated" or self._moment.alone:
-            self._warn(
-                f"{framework.name} made no save of its own, which is safe only with all DDP ranks or one"
-            )
+        if self._layout != "replicated" or self._moment.alone or self._moment.torn:
+            self._warn(f"{framework.name} made no save of its own: it needs all ranks and whole weights")
             return
         self.total_bytes *= 2
         path = self._quietly(f"{framework.name}'s own save", lambda: framework.save(folder, self._crew))

@@ -5,9 +5,11 @@ Unlike the rest of the agent this module imports from torch, so it is loaded onl
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch.distributed.checkpoint import filesystem, state_dict
 
 from devwatch.agent.checkpoint.files import OnWritten, UncachedFile
 from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
+from devwatch.agent.steps import steps
 
 FOLDER = "shards"
 
@@ -31,6 +34,15 @@ _INDEX_NAMES = {
 }
 
 
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """torch steps an optimizer that has no state, to give it one, and warns of its own deprecations."""
+    with steps.uncounted(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@_unnoticed()
 def collect(inventory: Inventory) -> dict[str, Any]:
     """This rank's shards, keyed by the bare models' names."""
     return {
@@ -42,6 +54,7 @@ def collect(inventory: Inventory) -> dict[str, Any]:
     }
 
 
+@_unnoticed()
 def write(state: dict[str, Any], folder: Path, on_written: OnWritten) -> None:
     # With one file a rank, torch keeps a host copy of every device tensor until the file is closed.
     writer = dcp.FileSystemWriter(folder / FOLDER, single_file_per_rank=False, per_thread_copy_ahead=0)
@@ -49,6 +62,7 @@ def write(state: dict[str, Any], folder: Path, on_written: OnWritten) -> None:
     _as_ordinary_error(lambda: dcp.save(state, storage_writer=writer))
 
 
+@_unnoticed()
 def load(inventory: Inventory, folder: Path) -> None:
     state = collect(inventory)
     reader = _Reader(folder / FOLDER)

@@ -1,0 +1,51 @@
+import itertools
+import os
+import sys
+import tempfile
+
+import pytest
+
+from tests.agent.supervisor import SCRIPTS, Forked, Supervisor
+from tests.support import Running, write
+
+
+@pytest.fixture
+def new_supervisor(tmp_path):
+    made = []
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+
+        def new_supervisor(address=None):
+            number = len(made)
+            made.append(Supervisor(address or f"{sockets}/{number}.sock", tmp_path / f"run-{number}"))
+            return made[-1]
+
+        yield new_supervisor
+        for supervisor in made:
+            supervisor.close()
+
+
+@pytest.fixture
+def supervisor(new_supervisor):
+    return new_supervisor()
+
+
+@pytest.fixture
+def job(supervisor, start, tmp_path):
+    """Starts a file of scripts/, or source text, under the stand-in. `fresh` gives it a new interpreter."""
+    numbers, forked = itertools.count(), []
+
+    def job(script, *arguments, fresh=False, under=supervisor, env=None, **settings):
+        files = tmp_path / f"job-{next(numbers)}"
+        path = SCRIPTS / script if script.endswith(".py") else write(files.with_suffix(".py"), script)
+        environ = under.environment(**settings) | (env or {})
+        if fresh:
+            running = start(sys.executable, path, *arguments, env=environ, files=files)
+        else:
+            forked.append(Forked([path, *arguments], os.environ | environ, tmp_path, files))
+            running = Running(forked[-1], files)
+        under.explain = lambda: f"the job, which said:\n{running.stdout[-500:]}\n{running.stderr}"
+        return running
+
+    yield job
+    for process in forked:
+        process.end()

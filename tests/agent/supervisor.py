@@ -1,0 +1,138 @@
+"""A stand-in for the supervisor's end of the socket, and a quick way to start jobs under it."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from devwatch import protocol
+from devwatch.jobs.environment import job_environment
+from tests.support import wait_until
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+class Peer:
+    def __init__(self, connection):
+        self.connection = connection
+        self.pid, _ = protocol.peer_credentials(connection)
+        self.messages = []
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        with contextlib.suppress(OSError), self.connection.makefile("rb") as lines:
+            for line in lines:
+                self.messages.append(protocol.decode(line))
+
+    def of_type(self, kind, **fields):
+        return [m for m in list(self.messages) if ({"type": kind} | fields).items() <= m.items()]
+
+    @property
+    def state(self):
+        return [{"steps": 0}, *self.of_type("state")][-1]
+
+
+class Supervisor:
+    def __init__(self, address, run_dir):
+        self.address, self.run_dir = str(address), run_dir
+        self.peers = []
+        self.explain = str  # what to show when a wait fails
+        self._ids = itertools.count(1)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.address)
+        self._listener.listen()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                self.peers.append(Peer(self._listener.accept()[0]))
+
+    def close(self):
+        for connection in (self._listener, *(peer.connection for peer in self.peers)):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+        Path(self.address).unlink(missing_ok=True)
+
+    def environment(self, **settings):
+        base = {"PYTHONPATH": str(SCRIPTS)}
+        return job_environment(base, self.address, **{"run_dir": self.run_dir} | settings)
+
+    def wait(self, probe):
+        return wait_until(probe, self.explain)
+
+    def trainers(self, count=1):
+        return self.wait(lambda: len(found := [p for p in self.peers if p.state["steps"]]) >= count and found)
+
+    def send(self, peers, action="checkpoint", timeout=60, **options):
+        request_id = next(self._ids)
+        for peer in peers:
+            peer.connection.sendall(
+                protocol.encode("request", id=request_id, action=action, timeout=timeout, **options)
+            )
+        return request_id
+
+    def results(self, peers, request_id):
+        return [self.wait(lambda peer=peer: peer.of_type("result", id=request_id))[0] for peer in peers]
+
+    def ask(self, action="checkpoint", peer=None, **options):
+        peers = [peer] if peer else self.trainers()[-1:]
+        return self.results(peers, self.send(peers, action, **options))[0]
+
+    def events(self, name):
+        return [m["fields"] for peer in self.peers for m in peer.of_type("event", event=name)]
+
+    def wait_for(self, name):
+        return self.wait(lambda: self.events(name))[-1]
+
+    def checkpoints(self):
+        return sorted(self.run_dir.glob("checkpoints/step-*/checkpoint.pt"))
+
+
+class Forked:
+    """A script run in a fork of a process that has imported torch, which saves seconds a job.
+
+    It calls `attach` as `sitecustomize` would, and has as much of Popen as the tests need.
+    """
+
+    def __init__(self, argv, environ, cwd, files):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torch._dynamo", __name__])
+        for suffix in (".out", ".err"):
+            files.with_suffix(suffix).touch()
+        self._process = context.Process(target=_run, args=(list(map(str, argv)), environ, cwd, files))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def end(self):
+        self._process.kill()
+        self._process.join()
+
+
+def _run(argv, environ, cwd, files):
+    import devwatch
+
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environ)
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(files.with_suffix(suffix), os.O_WRONLY), descriptor)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv, sys.path[:0] = argv, [str(SCRIPTS)]
+    devwatch.attach()
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except Exception:  # noqa: BLE001 - as the interpreter does
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)

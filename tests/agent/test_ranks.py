@@ -1,0 +1,152 @@
+"""Two ranks on gloo, each with a supervisor and a run folder of its own, as on two nodes."""
+
+import socket
+
+import pytest
+
+from tests.agent.outputs import assert_goes_on_alike, fingerprints, load, wait_for_step
+from tests.agent.scripts.parts import network
+
+
+@pytest.fixture
+def nodes(supervisor, new_supervisor):
+    return [supervisor, new_supervisor()]
+
+
+@pytest.fixture
+def ranks(job):
+    def ranks(supervisors, *arguments):
+        with socket.create_server(("127.0.0.1", 0)) as vacant:
+            port = vacant.getsockname()[1]
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(supervisors))}
+        world["GLOO_SOCKET_IFNAME"] = "lo"
+        return [job(*arguments, under=s, env=world | {"RANK": str(r)}) for r, s in enumerate(supervisors)]
+
+    return ranks
+
+
+def end(processes):
+    for running in processes:
+        running.process.end()
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("ddp", "replicated"), ("fsdp1", "sharded"), ("fsdp2", "sharded"), ("own", "per_rank")],
+)
+def test_pressure_on_one_node_saves_all_ranks_at_one_step(kind, layout, ranks, nodes):
+    originals = ranks(nodes, "ranks.py", kind)
+    result = nodes[1].ask()
+    assert result["outcome"] == "done", result
+    saved = load(result["detail"])
+    assert (saved["layout"], saved["world_size"], saved["exact"]) == (layout, 2, True)
+    for node, original in zip(nodes, originals, strict=True):
+        assert node.wait_for("checkpoint_saved")["step"] == saved["step"]
+        wait_for_step(original, saved["step"] + 5)
+    end(originals)
+    assert nodes[1].checkpoints()[0].resolve() == nodes[0].checkpoints()[0]
+    if kind == "ddp":
+        network(buffers=False).load_state_dict(saved["models"][0])
+        assert "models" not in load(nodes[0].checkpoints()[0].parent / "ranks/1.pt")
+
+    swapped = ranks(nodes[::-1], "ranks.py", kind, "resume")
+    for resumed, original in zip(swapped, originals, strict=True):
+        assert_goes_on_alike(resumed, original, saved["step"])
+
+
+def test_saving_a_sharded_optimizer_with_no_state_adds_no_step(ranks, supervisor):
+    originals = ranks([supervisor] * 2, "ranks.py", "fsdp2", "stateless")
+    for _ in range(2):
+        saved = load(supervisor.ask(peer=supervisor.trainers(2)[0])["detail"])
+        assert saved["step"] == saved["schedulers"][0]["last_epoch"]
+        wait_for_step(originals[0], saved["step"] + 1)
+
+
+def test_an_optimizer_that_gives_no_state_is_named_and_the_weights_are_saved(ranks, supervisor):
+    script = """
+        import torch, parts
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(parts.network())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        for _ in parts.paced():
+            model(parts.batch()).sum().backward()
+            optimizer.step()
+    """
+    ranks([supervisor] * 2, script)
+    saved = load(supervisor.ask(peer=supervisor.trainers(2)[0])["detail"])
+    assert saved["optimizers"] == [None]
+    assert "ZeroRedundancyOptimizer gave no state" in saved["missing"][0]
+    network().load_state_dict(saved["models"][0])
+
+
+def test_ranks_of_one_node_answer_together_and_again(ranks, supervisor):
+    originals = ranks([supervisor] * 3, "ranks.py", "ddp")
+    peers = supervisor.trainers(3)
+    for count in (1, 2):
+        results = supervisor.results(peers, supervisor.send(peers))
+        assert {(r["outcome"], r["detail"]) for r in results} == {("done", str(supervisor.checkpoints()[-1]))}
+        assert len(supervisor.events("checkpoint_saved")) == count
+        for original in originals:
+            wait_for_step(original, load(results[0]["detail"])["step"] + 1)
+
+
+def test_a_ddp_rank_that_runs_out_of_memory_saves_alone(ranks, nodes, tmp_path):
+    originals = ranks(nodes, "ranks.py", "ddp")
+    wait_for_step(originals[1], 3)
+    (tmp_path / "crash-1").touch()
+    assert originals[1].wait() == 1
+    saved = load(nodes[1].wait_for("checkpoint_saved")["path"])
+    assert saved["step"] == max(fingerprints(originals[1]))
+    assert not saved["exact"]
+    (tmp_path / "crash-1").unlink()
+    for resumed in ranks(nodes, "ranks.py", "ddp", "resume"):
+        assert resumed.wait() == 0, resumed.stderr
+        assert min(fingerprints(resumed)) == saved["step"] + 1
+
+
+def test_an_fsdp_rank_that_runs_out_of_memory_says_that_it_cannot_save(ranks, nodes, tmp_path):
+    originals = ranks(nodes, "ranks.py", "fsdp2")
+    wait_for_step(originals[1], 3)
+    (tmp_path / "crash-1").touch()
+    assert originals[1].wait() == 1
+    assert "each rank holds a part" in nodes[1].wait_for("checkpoint_warning")["detail"]
+    assert nodes[0].checkpoints() == nodes[1].checkpoints() == []
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_ranks_that_all_lose_their_loaders_make_one_save(kind, ranks, supervisor):
+    for running in ranks([supervisor] * 2, "ranks.py", kind, "lose-loader"):
+        assert running.wait() != 0
+    (file,) = supervisor.checkpoints()
+    assert (load(file)["step"], load(file)["exact"]) == (21, False)
+
+
+def test_a_rank_that_never_answers_hangs_nobody(ranks, nodes):
+    script = """
+        import os, runpy, sys, torch, parts
+        if os.environ["RANK"] == "0":
+            sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks.clear()  # as if unguarded
+        runpy.run_module("ranks")
+    """
+    originals = ranks(nodes, script, "ddp")
+    result = nodes[1].ask(timeout=4)
+    assert result["outcome"] == "done", result
+    assert "the other ranks' random states" in load(result["detail"])["missing"]
+    wait_for_step(originals[0], load(result["detail"])["step"] + 5)
+
+
+def test_a_healthy_step_gains_no_collective(ranks, nodes):
+    script = """
+        import torch, torch.distributed as dist, parts
+        dist.init_process_group("gloo")
+        _, _, take_step = parts.simple()
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        for _ in parts.paced(count=120):
+            take_step()
+        print("collectives:", dist.group.WORLD._get_sequence_number_for_group() - before, "then", end=" ")
+        dist.barrier()
+        print(dist.group.WORLD._get_sequence_number_for_group() - before)
+    """
+    for running in ranks(nodes, script):
+        running.wait_for_output("collectives: 0 then 1")

@@ -1,0 +1,132 @@
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.agent.outputs import load
+
+# Saves, as it crashes, three steps after wherever it resumed.
+SCRIPT = """
+    import sys, torch, parts, devwatch
+    class Position:
+        seen = 0
+        def state_dict(self): return {"seen": self.seen}
+        def load_state_dict(self, state): self.seen = state["seen"]
+    model, optimizer, take_step = parts.simple()
+    position = Position()
+    if "changed" in sys.argv:
+        model[3] = torch.nn.Linear(16, 9)
+    step = devwatch.resume(torch.compile(model) if "compiled" in sys.argv else model, optimizer, None, position)
+    print("resumed at", step, "having seen", position.seen)
+    for _ in range(3):
+        take_step()
+        position.seen += 4
+    raise MemoryError
+"""
+
+
+@pytest.fixture
+def run(job):
+    def run(*arguments, **settings):
+        running = job(SCRIPT, *arguments, **settings)
+        assert running.wait() == 1
+        return running.stdout + running.stderr
+
+    return run
+
+
+def test_steps_count_on_over_restarts_and_old_saves_go(run, supervisor):
+    assert "resumed at 0 having seen 0" in run()
+    assert "resumed at 3 having seen 12" in run("compiled")
+    assert "resumed at 6 having seen 24" in run()
+    assert [load(file)["step"] for file in supervisor.checkpoints()] == [6, 9]
+    assert supervisor.wait_for("checkpoint_resumed")["exact"] is False
+
+
+def test_resume_takes_a_run_a_step_or_a_file_and_then_prefers_its_own(run, supervisor, tmp_path):
+    run()
+    (file,) = supervisor.checkpoints()
+    renamed = shutil.copy(file, tmp_path / "renamed.pt")
+    for number, given in enumerate([supervisor.run_dir, file.parent, renamed]):
+        assert "resumed at 3" in run(resume_dir=given, run_dir=tmp_path / f"later-{number}")
+    assert "resumed at 6" in run(resume_dir=renamed, run_dir=tmp_path / "later-0")
+    assert supervisor.checkpoints() == [file]
+
+
+def test_bad_checkpoints_get_clear_errors_and_are_kept(run, supervisor, tmp_path):
+    assert "holds no checkpoint; give --resume" in run(resume_dir=tmp_path)
+    run(), run()
+    older, newer = supervisor.checkpoints()
+    assert "fits this Sequential; has the script changed?" in run("changed")
+    torch.save(load(newer) | {"format": 2}, newer)
+    assert "has format 2, and this devwatch reads up to 1" in run()
+    newer.write_bytes(newer.read_bytes()[:1000])
+    assert "resumed at 3" in run(run_dir=tmp_path / "later", resume_dir=supervisor.run_dir)
+    older.write_bytes(b"")
+    assert "is damaged" in run()
+    assert supervisor.checkpoints() == [older, newer]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_nothing_is_unpickled(run, tmp_path):
+    from devwatch.agent.checkpoint import shards
+
+    sprung = tmp_path / "sprung"
+    torch.save({"format": 1, "step": Trap(sprung)}, tmp_path / "checkpoint.pt")
+    assert "is damaged, or is not devwatch's" in run(resume_dir=tmp_path)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Trap(sprung)))
+    with pytest.raises(pickle.UnpicklingError, match="not allowed"):
+        shards._Reader(tmp_path).read_metadata()
+    assert not sprung.exists()
+
+
+def test_without_devwatch_there_is_nothing_to_resume(tmp_path, monkeypatch):
+    from devwatch.agent.checkpoint.resuming import resume, resume_path
+
+    monkeypatch.chdir(tmp_path)
+    assert (resume(torch.nn.Linear(1, 1)), resume_path()) == (0, None)
+    with pytest.raises(TypeError, match="which a str lacks"):
+        resume("checkpoint.pt")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_format_1_keeps_opening(job, tmp_path):
+    """Spelled out, so that a change to the writer cannot change this file too."""
+    rng = {"python": (3, (*range(624), 624), None), "torch": torch.get_rng_state(), "devices": []}
+    group = {"params": [0], "lr": 0.25, "momentum": 0.5, "dampening": 0, "weight_decay": 0}
+    saved = {
+        "format": 1,
+        "step": 7,
+        "exact": True,
+        "missing": [],
+        "layout": "replicated",
+        "world_size": 1,
+        "models": [{"weight": torch.tensor([[3.0]])}],
+        "optimizers": [{"state": {0: {"momentum_buffer": torch.tensor([[2.0]])}}, "param_groups": [group]}],
+        "loose_parameters": [{}],
+        "schedulers": [],
+        "scalers": [],
+        "extras": [],
+        "rng": rng,
+        "rng_at_forward": None,
+    }
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    script = """
+        import torch, devwatch
+        model = torch.nn.Linear(1, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        step = devwatch.resume(model, optimizer)
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        print(step, model.weight.item())
+    """
+    job(script, resume_dir=tmp_path).wait_for_output("7 2.5\n")

@@ -1,0 +1,1 @@
+from tests.agent.conftest import job, new_supervisor, supervisor  # noqa: F401
