@@ -86,7 +86,7 @@ def _supervise(launch: Launch, log_file: int | None) -> int:
         from devwatch.outputs.log import EventLog
         from devwatch.supervisor.wrapper import Wrapper
 
-        log = EventLog(launch.settings.config, log_file, unspoken=("started", "stopped"))
+        log = EventLog(launch.settings.config, log_file, unspoken=("started", "stopped", "incident_written"))
         try:
             return anyio.run(Wrapper(launch, log).run)
         finally:

@@ -1,8 +1,8 @@
 """Turns decisions into actions: one task for each firing, its actions in order."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import anyio
@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from devwatch.actions import DEEDS, Aim
 from devwatch.actions.situation import Situation
-from devwatch.config.schema import Action, Kill, Log, Rule, Stop
+from devwatch.config.schema import Action, Checkpoint, Kill, Log, Rule, Stop
 from devwatch.jobs.live import LiveJob
 from devwatch.jobs.roster import Roster
 from devwatch.model import Decision, Level, Reading, Result
@@ -26,6 +26,7 @@ from devwatch.threads import off_loop
 # (a dry run, a job that is not selected, a failed save), it rests this long instead.
 RESTING_SECONDS = 30.0
 NAMING_SECONDS = 5.0
+ASIDE_SECONDS = 3.0
 
 Firing = tuple[str, str, str | None]  # rule, pool, culprit
 
@@ -34,10 +35,14 @@ class Responder:
     def __init__(
         self, tasks: TaskGroup, monitor: Monitor, roster: Roster, second_look: SecondLook, log: EventLog
     ) -> None:
+        # The recorder's: a census, told whether the stop comes next; and the verdict on a job or a pool.
+        self.after_save: Callable[[LiveJob, bool], Awaitable[None]] | None = None
+        self.explain: Callable[[LiveJob | None, str], Awaitable[str | None]] | None = None
         self._tasks, self._monitor, self._roster = tasks, monitor, roster
         self._second_look, self._log = second_look, log
         self._running: dict[Firing, anyio.Event] = {}
         self._resting: dict[Firing, float] = {}
+        self._aside: set[anyio.Event] = set()
 
     def respond(self, decision: Decision) -> None:
         culprit = self._roster.jobs.get(decision.culprit or "")
@@ -67,6 +72,9 @@ class Responder:
         """Waits for the actions under way, each of which has a deadline."""
         while self._running:
             await next(iter(self._running.values())).wait()
+        with anyio.move_on_after(ASIDE_SECONDS):  # these go on without us
+            while self._aside:
+                await next(iter(self._aside)).wait()
 
     async def _carry_out(self, firing: Firing, rule: Rule, decision: Decision, facts: dict[str, Any]) -> None:
         jobs = [self._roster.jobs[job] for job in decision.jobs if job in self._roster.jobs]
@@ -104,8 +112,11 @@ class Responder:
     ) -> None:
         for action in rule.actions:
             aim = DEEDS[type(action)].aim
-            if aim is Aim.NO_JOB:
-                await self._perform(action, situation, None)
+            if DEEDS[type(action)].aside:
+                self._aside.add(finished := anyio.Event())
+                self._tasks.start_soon(self._tell_aside, finished, action, situation, culprit, pool)
+            elif aim is Aim.NO_JOB:
+                await self._tell(action, situation, culprit, pool)
             elif aim is Aim.CULPRIT and culprit:
                 await self._perform(action, situation, culprit)
             elif action.ends_job and pool:
@@ -118,6 +129,20 @@ class Responder:
                 async with anyio.create_task_group() as tasks:
                     for job in jobs:
                         tasks.start_soon(self._perform, action, situation, job)
+
+    async def _tell(
+        self, action: Action, situation: Situation, culprit: LiveJob | None, pool: Reading | None
+    ) -> None:
+        """An action that speaks to the outside gets the verdict as it stands, among its facts."""
+        if pool and self.explain and not isinstance(action, Log):
+            verdict = await self.explain(culprit, pool.pool)
+            situation = replace(situation, facts={**situation.facts, "verdict": verdict})
+        await self._perform(action, situation, None)
+
+    async def _tell_aside(self, finished: anyio.Event, *arguments: Any) -> None:
+        await self._tell(*arguments)
+        self._aside.remove(finished)
+        finished.set()
 
     async def _perform(self, action: Action, situation: Situation, job: LiveJob | None) -> None:
         self._log.emit("action_started", **_subject(action, situation, job))
@@ -133,6 +158,8 @@ class Responder:
             except* Exception as errors:  # noqa: BLE001 - one action's fault must not end the watch
                 result = Result("failed", "; ".join(map(repr, errors.exceptions)))
         self._finish(action, situation, job, result, seconds=round(time.monotonic() - began, 3))
+        if isinstance(action, Checkpoint) and job and self.after_save and "pool" in situation.facts:
+            await self.after_save(job, situation.to_be_stopped is job and result.outcome == "done")
 
     async def _name_consumer(self, action: Action, situation: Situation, pool: Reading) -> None:
         """Only a job shown to be consuming the pool is ended. Otherwise the event says who is."""

@@ -17,6 +17,8 @@ from devwatch.outputs.log import EventLog
 from devwatch.sources import visibility
 from devwatch.supervisor.announcing import Announcer
 from devwatch.supervisor.core import Supervisor, supervising
+from devwatch.supervisor.exec_incident import ExecIncident
+from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
 
 STOPPED_STATUS = os.EX_TEMPFAIL  # 75: a scheduler may requeue on it
@@ -44,14 +46,16 @@ class Wrapper:
             launch.settings, launch.fractions, self._roster, launch.listener, self._log, whole_machine=False
         ) as supervisor:
             supervisor.tasks.start_soon(self._reload_config, supervisor)
-            status = await self._run_until_done(supervisor)
+            incident = ExecIncident(supervisor, launch.folder)
+            status = await self._run_until_done(supervisor, incident.recorder)
+            await incident.conclude()
         self._log.emit("stopped", status=status)
         return status
 
-    async def _run_until_done(self, supervisor: Supervisor) -> int:
+    async def _run_until_done(self, supervisor: Supervisor, recorder: Recorder) -> int:
         for restarts_left in range(self._launch.restarts, -1, -1):
             step_before, self._died_of_memory = self._saved_step, False
-            job, status = await self._run_once(supervisor)
+            job, status = await self._run_once(supervisor, recorder)
             if not self._launch.restarts or self._launch.relay.interrupted:
                 break
             if status == 0 or not (self._died_of_memory or _was_stopped(job)):
@@ -71,7 +75,7 @@ class Wrapper:
             self._launch.start()
         return status
 
-    async def _run_once(self, supervisor: Supervisor) -> tuple[LiveJob, int]:
+    async def _run_once(self, supervisor: Supervisor, recorder: Recorder) -> tuple[LiveJob, int]:
         process, job = self._launch.process, self._describe_job()
         await self._roster.guard(job)
         self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit)
@@ -86,6 +90,7 @@ class Wrapper:
                 await anyio.sleep(0.02)
             tasks.cancel_scope.cancel()
         stopped = _was_stopped(job)
+        recorder.note_exit(job, returncode, stopped=stopped, interrupted=self._launch.relay.interrupted)
         if stopped:
             await self._roster.kill_leftovers(job)
         self._roster.jobs = {}

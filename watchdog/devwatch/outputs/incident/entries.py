@@ -1,0 +1,180 @@
+"""The record's format: JSON objects, one a line. Times are seconds on the monotonic clock; sizes are bytes.
+
+Every release reads every earlier record. So an entry or a field may be added, with a default, but none is
+renamed or changes its meaning. A reader skips what it does not know, and VERSION rises only if that would
+mislead it.
+"""
+
+import dataclasses
+import json
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from devwatch.model import Level, Sample
+
+FORMAT, VERSION = "devwatch-record", 1
+FILE_NAME = "record.jsonl"
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Time = Annotated[float, Meta(ge=0, le=1e11)]
+
+
+class Entry(Struct, tag_field="type", omit_defaults=True):
+    time: Time
+
+
+class Header(Entry, tag="header"):
+    format: str
+    version: int
+    devwatch: str
+    command: Literal["exec", "run"]
+    host: str
+    epoch: Time  # the wall clock at `time`
+
+
+class ConfigEntry(Entry, tag="config"):
+    tables: dict[str, Any]
+
+
+class SampleEntry(Entry, tag="sample"):
+    sample: Sample
+    held: dict[str, dict[str, dict[int, Count]]] = {}  # by job, role and PID
+    steps: dict[str, Count] = {}  # by job, for those with an agent
+
+
+class PolicyEntry(Entry, tag="policy"):
+    """The policy's state at this point. From here on, no sample is missing."""
+
+    state: Any
+
+
+class EventEntry(Entry, tag="event"):
+    event: str
+    level: Level
+    fields: dict[str, Any]
+    job: str | None = None
+
+
+class Process(Struct, omit_defaults=True):
+    pid: int
+    parent: int
+    role: str  # trainer, worker or other
+    command: str
+
+
+class AgentView(Struct, omit_defaults=True):
+    pid: int
+    steps: Count
+    state_bytes: Count | None = None
+    devices: list[dict[str, Any]] = []
+
+
+class TreeEntry(Entry, tag="tree"):
+    job: str
+    processes: list[Process]
+    agents: list[AgentView] = []
+
+
+class Totals(Struct):
+    count: Count
+    size: Count
+    graphs: Count
+    nodes: Count
+
+
+class Holder(Struct):
+    name: str
+    scope: str
+    shape: list[int]
+    dtype: str
+    device: str
+    now: Totals
+    before: Totals | None = None
+
+
+class Baseline(Struct):
+    step: Count
+    seconds: Time
+    resident: Count | None = None
+
+
+class Census(Struct):
+    step: Count
+    complete: bool
+    holders: list[Holder]
+    stack: list[str]
+    resident: Count | None = None
+    since: Baseline | None = None
+
+
+class CensusEntry(Entry, tag="census"):
+    job: str
+    pid: int
+    census: Census
+
+
+class ExitEntry(Entry, tag="exit"):
+    job: str
+    status: int | None = None  # negative for a signal; the daemon cannot know it
+    stopped: bool = False  # by devwatch
+    interrupted: bool = False  # by whoever signalled `exec`
+    counter: str | None = None  # whose count of OOM kills was read: "host", or a cgroup's path
+    oom_kill_at: Time | None = None  # when that count was last seen to have risen
+
+
+class VerdictEntry(Entry, tag="verdict"):
+    """`report` takes only the subject from this, and judges the evidence afresh."""
+
+    kind: str
+    summary: str
+    job: str | None = None  # which of the daemon's jobs, or else which pool, the incident is about
+    pool: str | None = None
+
+
+AnyEntry = (
+    Header
+    | ConfigEntry
+    | SampleEntry
+    | PolicyEntry
+    | EventEntry
+    | TreeEntry
+    | CensusEntry
+    | ExitEntry
+    | VerdictEntry
+)
+
+
+def encode(entry: Entry) -> bytes:
+    if isinstance(entry, SampleEntry):
+        entry = msgspec.structs.replace(entry, sample=_without_defaults(entry.sample))
+    try:
+        return msgspec.json.encode(entry, enc_hook=str) + b"\n"
+    except UnicodeEncodeError:  # a name that is not UTF-8
+        plain = msgspec.to_builtins(entry, enc_hook=str)
+        return json.dumps(plain, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def _without_defaults(value: Any) -> Any:
+    """Halves a sample. msgspec does this only for its own structs."""
+    if type(value) is tuple:
+        return list(map(_without_defaults, value))
+    fields = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+    return {
+        name: _without_defaults(field) if name in ("readings", "jobs") else field
+        for name, field, default in fields
+        if field != default
+    }
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (
+            field.name,
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+        )
+        for field in dataclasses.fields(kind)
+    ]

@@ -1,0 +1,84 @@
+"""The words for each cause and each pool."""
+
+import re
+import signal
+
+from devwatch.model import Reading
+from devwatch.text import format_bytes
+
+FINDINGS = {
+    "leak": "A leak in {job} was filling {pool}",
+    "kept_graph": "Tensors that {job} keeps with their autograd graph were filling {pool}",
+    "loader_workers": "The loader workers of {job} kept growing, and were filling {pool}",
+    "shm_full": "/dev/shm, through which loader workers pass batches, was running out; RAM was not the problem",
+    "spike": "One spike in {job} was too much for {pool}",
+    "device_full": "What {job} needs does not fit in {pool}",
+    "fragmentation": "The cause is fragmentation of {pool}: torch had reserved far more than its tensors took",
+    "neighbour": "A neighbour, not {job}, was filling {pool}",
+    "tight_fit": "The memory of {job} was steady, but leaves little room in {pool}",
+    "outside_kill": "The SIGKILL had nothing to do with memory: there was room, and the kernel counted no OOM kill",
+    "unknown": "The cause is unknown: nothing in the record shows that memory ran out",
+}
+ADVICE = {
+    "leak": "stop adding to `{holder}`, or keep only what is needed",
+    "leak with no holder": "look for what is kept from one step to the next; if it was still loading, {more_room}",
+    "kept_graph": "store `.item()` or `.detach()` in `{holder}`, and evaluate under `torch.no_grad()`",
+    "loader_workers": (
+        "look for a cache in the dataset, keep its index in arrays (workers copy the Python objects they touch), "
+        "or use fewer workers"
+    ),
+    "shm_full": "enlarge /dev/shm (docker run --shm-size), or lower num_workers, prefetch_factor or the batch size",
+    "spike": "look for one large batch, evaluation or load at that moment, or {more_room}",
+    "device_full": "use a smaller batch, activation checkpointing or lower precision, or shard the model",
+    "fragmentation": "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
+    "neighbour": "move or limit the neighbour, or select it with [[job]] so that the daemon may stop it",
+    "tight_fit": "{more_room}, or move the rule's line if this is as intended",
+    "outside_kill": "look for a person, a scheduler's time limit or preemption, or a container being stopped",
+    "unknown": "read the job's own output, and the logs of the kernel, the scheduler and any other OOM daemon",
+    "unseen jump": "look for one large allocation at that moment, or {more_room}",
+    "unexplained error": "read the job's traceback; `ulimit -v` and strict overcommit also refuse allocations",
+}
+# By a pattern in the cgroup's path: whose limit it is, and how to raise it.
+_CGROUP_OWNERS = {
+    r"slurm": ("Slurm's", "ask Slurm for more with --mem"),
+    r"kubepods": ("Kubernetes'", "raise the pod's resources.limits.memory"),
+    r"docker|libpod|^/$": ("the container's", "raise the container's memory limit"),
+    r"\.(service|scope|slice)$": ("systemd's", "raise the unit's MemoryMax"),
+    r"": ("the", "raise the cgroup's limit"),
+}
+
+
+def pool_name(reading: Reading) -> str:
+    names = {"host": "the host's RAM", "cgroup": "the cgroup's RAM", "shm": "/dev/shm", "job": "its --limit"}
+    return names.get(reading.kind, reading.source)
+
+
+def pool_owner(reading: Reading) -> str:
+    if reading.kind == "cgroup":
+        return f"RAM, under {_cgroup_owner(reading)[0]} limit on cgroup {reading.pool}"
+    if reading.kind == "job":
+        return "RAM, under devwatch's --limit"
+    return f"{reading.source} ({reading.name})" if reading.name else pool_name(reading)
+
+
+def more_room(reading: Reading) -> str:
+    if reading.kind == "cgroup":
+        return _cgroup_owner(reading)[1]
+    return "raise --limit" if reading.kind == "job" else "give it more memory"
+
+
+def rate(bytes_per_second: float) -> str:
+    for unit, seconds in (("s", 1), ("min", 60)):
+        if bytes_per_second * seconds >= 1 << 20:
+            return f"{format_bytes(bytes_per_second * seconds)}/{unit}"
+    return f"{format_bytes(bytes_per_second * 3600)}/h"
+
+
+def signal_name(number: int) -> str:
+    return (
+        signal.Signals(number).name if number in signal.Signals.__members__.values() else f"signal {number}"
+    )
+
+
+def _cgroup_owner(reading: Reading) -> tuple[str, str]:
+    return next(owner for pattern, owner in _CGROUP_OWNERS.items() if re.search(pattern, reading.pool))

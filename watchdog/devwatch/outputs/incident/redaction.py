@@ -1,0 +1,55 @@
+"""Keeps secrets out of a record, which users attach to bug reports. The environment is never recorded at all."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from devwatch.config.schema import Config
+from devwatch.config.writing import as_tables
+
+REDACTED = "..."
+SHORTEST_SECRET, LONGEST_TEXT = 6, 1000
+_SECRET_NAME = re.compile(
+    r"(?i)token(?!s|iz)|secret|passw|credential|auth(?!or)|webhook|(?:api|\b|_)key(?:\b|_)"
+)
+_URL = re.compile(r"(://)\S+")
+
+
+def secrets_in(environ: Mapping[str, str]) -> list[str]:
+    found = (value for name, value in environ.items() if _SECRET_NAME.search(name))
+    return sorted((value for value in found if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def redact_text(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, REDACTED)
+    return _URL.sub(rf"\1{REDACTED}", text[:LONGEST_TEXT])
+
+
+def redact_command(argv: Sequence[str], secrets: Sequence[str]) -> str:
+    """Also hides what follows a word such as --api-key, or HF_TOKEN=, even inside `sh -c`'s argument."""
+    words, hide_next = [], False
+    for word in redact_text(" ".join(argv), secrets).split():
+        name, equals, _ = word.partition("=")
+        is_secret = _SECRET_NAME.search(name) is not None
+        words.append(REDACTED if hide_next else f"{name}={REDACTED}" if is_secret and equals else word)
+        hide_next = is_secret and not equals and word.startswith("-")
+    return " ".join(words)
+
+
+def redact_fields(fields: Mapping[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
+    kept = {
+        key: redact_text(value, secrets) if type(value) is str else value for key, value in fields.items()
+    }
+    if fields.get("action") == "command" and "detail" in kept:  # after the colon comes the hook's output
+        kept["detail"] = str(kept["detail"]).partition(":")[0]
+    return kept
+
+
+def redacted_tables(config: Config) -> dict[str, Any]:
+    """A config that decides as this one does, without its hooks' arguments. `as_tables` hides notify's URLs."""
+    tables = as_tables(config)
+    for action in (action for rule in tables.get("rule", ()) for action in rule["actions"]):
+        if "argv" in action:
+            action["argv"] = action["argv"][:1]
+    return tables

@@ -1,0 +1,39 @@
+"""What the error that ended a job says about memory. Its figures are of the very moment; a sample's are not."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+_SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[KMGT]i?B)"
+_UNITS = "bKMGT"
+# Finer than the agent's own kinds: device_oom, memory_error and dead_worker.
+_KINDS = {
+    "shm": r"unable to (allocate shared memory|write to file </torch_)",
+    "bus_error": r"killed by signal: Bus error",
+    "killed_worker": r"killed by signal: Killed",
+}
+
+
+class MemoryFailure(NamedTuple):
+    kind: str
+    message: str
+    requested: int | None
+    allocated: int | None
+    cached: int | None
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        message = str(fields.get("message", ""))
+        kind = next((kind for kind, words in _KINDS.items() if re.search(words, message)), fields.get("kind"))
+        return cls(
+            str(kind),
+            message,
+            _size(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}", message),
+            _size(rf"{_SIZE} is allocated by PyTorch", message),
+            _size(rf"{_SIZE} is reserved by PyTorch but unallocated", message),
+        )
+
+
+def _size(pattern: str, message: str) -> int | None:
+    match = re.search(pattern, message)
+    return int(float(match[1]) * 1024 ** _UNITS.index(match[2][0])) if match else None

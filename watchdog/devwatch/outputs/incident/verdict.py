@@ -1,0 +1,189 @@
+"""The verdict in words: what ran out, what grew, what was tried, where the work is, and what to do next."""
+
+import shlex
+import signal
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from devwatch import limits
+from devwatch.model import Reading
+from devwatch.outputs.incident import phrases
+from devwatch.outputs.incident.case import Case
+from devwatch.outputs.incident.causes import Cause, Kind, allocator_figures, find_cause
+from devwatch.outputs.incident.entries import VerdictEntry
+from devwatch.outputs.incident.growth import Rise
+from devwatch.outputs.incident.record import Record
+from devwatch.text import format_bytes, format_seconds
+
+LONGEST_DETAIL = 200
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    summary: str
+    facts: dict[str, str]  # by label, in the order of telling
+    case: Case
+    cause: Cause
+
+    def for_terminal(self) -> list[str]:
+        return [f"devwatch: {self.summary}", *(f"  {label:<12}{text}" for label, text in self.facts.items())]
+
+    def in_one_line(self) -> str:
+        told = (
+            label for label in ("grew", "held by", "neighbour", "tried", "checkpoint") if label in self.facts
+        )
+        return " ".join([self.summary, *(f"{label.capitalize()}: {self.facts[label]}." for label in told)])
+
+
+def judge(record: Record, job: str | None = None, pool: str | None = None) -> Verdict:
+    """With no subject given, it is the one that the record names."""
+    if not (job or pool) and (conclusions := record.all(VerdictEntry)):
+        job, pool = conclusions[-1].job, conclusions[-1].pool
+    case = Case(record, job, pool)
+    cause = find_cause(case)
+    kind: Kind = "kernel_oom_kill" if case.was_oom_killed else cause.kind
+    facts = {
+        "pool": case.reading and _pool(case, case.reading),
+        "error": case.failure and case.failure.message.partition("\n")[0][:LONGEST_DETAIL],
+        "allocator": _allocator(case),
+        "neighbour": _neighbour(case, cause.rise) if cause.kind == "neighbour" else None,
+        "grew": _growth(case, cause),
+        "held by": cause.suspect and cause.suspect.describe(),
+        "tried": "; ".join(_attempts(case)),
+        "checkpoint": _checkpoint(case),
+        "next": _advice(case, cause),
+    }
+    return Verdict(
+        kind, _summary(case, cause), {label: text for label, text in facts.items() if text}, case, cause
+    )
+
+
+def _summary(case: Case, cause: Cause) -> str:
+    pool = phrases.pool_name(case.reading) if case.reading else "the GPU" if case.failure else "memory"
+    if case.failure and case.failure.kind == "shm":
+        pool = "/dev/shm"
+    finding = phrases.FINDINGS[cause.kind].format(job=case.name, pool=pool)
+    if case.was_oom_killed and cause.kind == "unknown":
+        finding = "What filled it came too fast to be seen"
+    return " ".join(f"{sentence}." for sentence in (_fate(case, pool), finding) if sentence)
+
+
+def _fate(case: Case, pool: str) -> str | None:
+    name, end = case.name, case.end
+    if end is None:
+        return (
+            f"The record stops while {name} was running, so devwatch died too" if case.has_no_ending else None
+        )
+    if case.was_oom_killed:
+        victim = name if case.died_of(signal.SIGKILL) or end.status is None else f"a process of {name}"
+        return f"The kernel killed {victim} when {pool} ran out"
+    if end.stopped:
+        was_killed = any(
+            a.get("action") == "kill" and a.get("outcome") == "done" for a in case.finished_actions()
+        )
+        return f"{name} was {'killed' if was_killed else 'stopped'} by devwatch"
+    if end.status is None or end.status == 0:
+        return f"{name} {'exited' if end.status is None else 'finished'}"
+    if end.status < 0:
+        return f"{name} died of {phrases.signal_name(-end.status)}"
+    return f"{name} exited with status {end.status}"
+
+
+def _pool(case: Case, reading: Reading) -> str:
+    text = f"{phrases.pool_owner(reading)}: {format_bytes(reading.used or 0)} of {format_bytes(reading.total or 0)} used"
+    if reading.kind != "job" and case.use is not None:
+        text += f", {format_bytes(case.use)} by {case.name}"
+    job = case.job_in(case.run_up[-1])
+    fractions = {**case.run_up[-1].sample.fractions, **(job.fractions if job else {})}
+    if fraction := limits.fraction_for(reading.kind, fractions):
+        text += f"; its *_MEMORY_FRACTION allows {fraction:.0%}"
+    return text
+
+
+def _allocator(case: Case) -> str | None:
+    if (figures := allocator_figures(case)) is None:
+        return None
+    return (
+        f"torch had reserved {format_bytes(sum(figures))}, of which tensors took {format_bytes(figures[0])}"
+    )
+
+
+def _neighbour(case: Case, rise: Rise | None) -> str:
+    named = [action for action in case.finished_actions() if isinstance(action.get("consumer_bytes"), int)]
+    if named:
+        name, pid, size = (named[-1].get(key) for key in ("consumer", "consumer_pid", "consumer_bytes"))
+        return f"{name} (PID {pid}), which held {format_bytes(size or 0)}"
+    first, last = case.during(rise)[0] if rise else None, case.run_up[-1]
+    before = {job.id: job.use.get(case.pool or "") or 0 for job in first.sample.jobs} if first else {}
+    taken = {
+        f"{job.name} (PID {job.pid})": (job.use.get(case.pool or "") or 0) - before.get(job.id, 0)
+        for job in last.sample.jobs
+        if job.id != case.job_id
+    }
+    others = ((case.reading and case.reading.used) or 0) - (case.use or 0)
+    if taken and max(taken.values()) > (rise.amount if rise else others) / 2:
+        return f"{max(taken, key=taken.__getitem__)}, which took {format_bytes(max(taken.values()))}"
+    listed = (case.reading and case.reading.processes) or {}
+    if strangers := {pid: size for pid, size in listed.items() if pid not in case.processes}:
+        pid = max(strangers, key=strangers.__getitem__)
+        return f"PID {pid}, which held {format_bytes(strangers[pid])}"
+    return f"processes outside {case.name}, which held {format_bytes(others)}"
+
+
+def _growth(case: Case, cause: Cause) -> str | None:
+    if (rise := cause.rise) is None or rise.shape == "steady":
+        return None
+    amount = f"{format_bytes(rise.amount)} in {format_seconds(rise.seconds)}"
+    if rise.shape == "climb" and rise.seconds:
+        amount += f" ({phrases.rate(rise.amount / rise.seconds)})"
+    if cause.kind in ("neighbour", "shm_full"):
+        return f"the pool's use, by {amount}"
+    role, pid = case.grower(rise)
+    if case.reading and case.reading.is_device:
+        return f"{case.name}'s use of the device, by {amount}"
+    if role == "worker":
+        count = len(case.run_up[-1].held.get(case.job_id or "", {}).get("worker", ()))
+        return f"{case.name}, by {amount}, mostly in its {count} loader workers (PID {pid} the most)"
+    process = case.processes.get(pid or 0)
+    who = "the trainer" if role == "trainer" else f"`{process.command[:60]}`" if process else "a child"
+    return f"{case.name}, by {amount}, mostly in {who} (PID {pid})"
+
+
+def _attempts(case: Case) -> Iterator[str]:
+    """One phrase for each action and outcome, however often it came."""
+    counts, freed = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for action in case.finished_actions():
+        name, outcome = str(action.get("signal") or action.get("action")), str(action.get("outcome"))
+        if outcome != "done":
+            outcome = f"{outcome.replace('_', ' ')} ({str(action.get('detail', '')).partition(';')[0][:80]})"
+        if name not in ("log", "synchronize"):
+            counts[name, outcome] += 1
+            if isinstance(action.get("freed_bytes"), int):
+                freed[name, outcome] += action["freed_bytes"]
+    for (name, outcome), count in counts.items():
+        result = f"freed {format_bytes(freed[name, outcome])}" if (name, outcome) in freed else outcome
+        yield f"{name} {result}" + (f" ({count} times)" if count > 1 else "")
+
+
+def _checkpoint(case: Case) -> str | None:
+    if case.job is None:
+        return None
+    # An earlier try's checkpoint serves a later one.
+    events = case.record.events("checkpoint_saved")
+    saves = [e.fields for e in events if e.job == case.job_id or case.record.header.command == "exec"]
+    if not saves:
+        return "none was saved"
+    path, step = saves[-1].get("path"), saves[-1].get("step")
+    return f"step {step}, " + (shlex.quote(str(path)) if path else "saved by the script's own callback")
+
+
+def _advice(case: Case, cause: Cause) -> str:
+    key: str = cause.kind
+    if cause.kind == "leak" and cause.suspect is None:
+        key = "leak with no holder"
+    elif cause.kind == "unknown" and (case.was_oom_killed or case.failure):
+        key = "unseen jump" if case.was_oom_killed else "unexplained error"
+    room = phrases.more_room(case.reading) if case.reading else "give it more memory"
+    return phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)

@@ -1,0 +1,100 @@
+"""The daemon's incidents. Its history stays in memory until there is trouble, so an idle one writes nothing."""
+
+import itertools
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+
+from devwatch.model import Event
+from devwatch.outputs.incident import storage
+from devwatch.outputs.incident.entries import VerdictEntry, encode
+from devwatch.supervisor.core import Supervisor
+from devwatch.supervisor.recording import Recorder
+from devwatch.threads import off_loop
+
+EPISODE_SECONDS = 600.0  # more trouble this soon, with the same job or pool, is the same incident
+SETTLING_SECONDS = 2.0  # for the rule's other actions, the census and the job's exit
+REWRITE_SECONDS = 30.0  # a rule may act ten times a second
+
+
+@dataclass
+class _Episode:
+    folder: Path
+    job: str | None
+    pool: str | None
+    troubled_at: float
+    due: float | None = None
+    written_at: float = float("-inf")
+    announced: tuple[str | None, bool] | None = None
+
+
+class DaemonIncidents:
+    def __init__(self, supervisor: Supervisor, output_dir: str | None) -> None:
+        state_directory = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+        self._output_dir = Path(output_dir or state_directory or "devwatch-output").absolute()
+        self._supervisor = supervisor
+        self._episodes: dict[str | None, _Episode] = {}
+        self._numbers = itertools.count(1)
+        self._changed, self._writing = anyio.Event(), anyio.Lock()
+        self._recorder = Recorder(supervisor, "run")
+        self._recorder.on_trouble = self._on_trouble
+        supervisor.log.listeners.append(self._hear)
+        supervisor.tasks.start_soon(self._write_when_due)
+
+    async def finish(self) -> None:
+        with anyio.move_on_after(storage.CLOSE_SECONDS):
+            await self._write_those_due_by(float("inf"))
+
+    def _hear(self, event: Event) -> None:
+        if event.name == "job_exited" and (job := self._recorder.job_with(event.fields.get("pid"))):
+            if episode := self._episodes.get(job.id):
+                episode.written_at = float("-inf")  # an ending is worth telling at once
+                self._on_trouble(job.id, None)
+            self._recorder.note_exit(job, None, stopped=job.signalled_at is not None, interrupted=False)
+
+    def _on_trouble(self, job: str | None, pool: str | None) -> None:
+        now = time.monotonic()
+        self._episodes = {
+            key: e for key, e in self._episodes.items() if now - e.troubled_at < EPISODE_SECONDS
+        }
+        if (episode := self._episodes.get(job or pool)) is None:
+            folder = storage.daemon_folder(self._output_dir, next(self._numbers))
+            episode = self._episodes[job or pool] = _Episode(folder, job, pool, now)
+        episode.troubled_at, episode.pool = now, pool or episode.pool
+        due = max(now + SETTLING_SECONDS, episode.written_at + REWRITE_SECONDS)
+        episode.due = min(due, episode.due or due)
+        self._changed.set()
+
+    async def _write_when_due(self) -> None:
+        while True:
+            self._changed = anyio.Event()
+            await self._write_those_due_by(time.monotonic())
+            due = min((e.due for e in self._episodes.values() if e.due is not None), default=float("inf"))
+            with anyio.move_on_after(due - time.monotonic()):
+                await self._changed.wait()
+
+    async def _write_those_due_by(self, deadline: float) -> None:
+        async with self._writing:  # one at a time, so a hung disk costs one thread
+            for episode in list(self._episodes.values()):
+                if episode.due is not None and episode.due <= deadline:
+                    episode.due, episode.written_at = None, time.monotonic()
+                    await self._write(episode)
+
+    async def _write(self, episode: _Episode) -> None:
+        verdict, emit = await self._recorder.judge(episode.job, episode.pool), self._supervisor.log.emit
+        kind, summary = (verdict.kind, verdict.summary) if verdict else ("unknown", "")
+        conclusion = VerdictEntry(time.monotonic(), kind, summary, episode.job, episode.pool)
+        lines = itertools.chain(self._recorder.history.lines(), [encode(conclusion)])
+        facts = {"verdict": kind, "summary": verdict and verdict.in_one_line()}
+        news = kind, episode.job in self._supervisor.roster.jobs
+        try:
+            await off_loop(lambda: storage.write_daemon_incident(episode.folder, lines))
+        except OSError as error:
+            emit("incident_lost", "error", detail=f"cannot write {episode.folder}: {error.strerror}", **facts)
+            return
+        if news != episode.announced:
+            episode.announced = news
+            emit("incident_written", "warning", path=str(episode.folder), **facts)

@@ -1,0 +1,62 @@
+"""`exec`'s record: written from the start, and at the end either removed or explained."""
+
+import shlex
+import time
+from pathlib import Path
+
+from devwatch.outputs.incident.entries import VerdictEntry
+from devwatch.outputs.incident.storage import CLOSE_SECONDS, RecordFile
+from devwatch.outputs.writer import Writer, write_all
+from devwatch.supervisor.core import Supervisor
+from devwatch.supervisor.recording import Recorder
+from devwatch.text import printable
+from devwatch.threads import off_loop
+
+_STDERR = 2
+
+
+class ExecIncident:
+    def __init__(self, supervisor: Supervisor, folder: Path | None) -> None:
+        self.recorder = Recorder(supervisor, "exec")
+        self.recorder.on_trouble = self._keep
+        self._log = supervisor.log
+        self._file = RecordFile(folder, self.recorder.history) if folder else None
+        self._is_healthy = True
+        if self._file:
+            self.recorder.on_lines = self._file.append
+
+    async def conclude(self) -> None:
+        file = self._file
+        if self._is_healthy:
+            self.recorder.on_lines = lambda _lines: None
+            if file:
+                await off_loop(file.remove)
+            return
+        verdict = await self.recorder.judge()
+        lines = verdict.for_terminal() if verdict else []
+        if verdict:
+            self.recorder.note("verdict", VerdictEntry(time.monotonic(), verdict.kind, verdict.summary))
+        self.recorder.on_lines = lambda _lines: None
+        if file:
+            file.rewrite()
+            await off_loop(file.close)
+        facts = {"verdict": verdict.kind, "summary": verdict.in_one_line()} if verdict else {}
+        if file and file.problem is None:
+            self._log.emit("incident_written", "warning", path=str(file.path.parent), **facts)
+            lines.append(f"  {'report':<12}devwatch report {shlex.quote(str(file.path.parent))}")
+        else:
+            detail = file.problem if file else "there is no output folder"
+            self._log.emit("incident_lost", "error", detail=detail, **facts)
+            lines.append(f"  {'report':<12}the record could not be written: {detail}")
+        if self._log.config.log_format == "console":
+            await off_loop(lambda: self._say(lines))
+
+    def _keep(self, _job: str | None, _pool: str | None) -> None:
+        self._is_healthy = False
+
+    def _say(self, lines: list[str]) -> None:
+        """After the log's last line, and giving up on a full pipe."""
+        self._log.close()
+        writer = Writer[bytes](lambda text: write_all(_STDERR, text), lambda _count: b"")
+        writer.put("".join(f"{printable(line)}\n" for line in ["", *lines]).encode())
+        writer.drain(CLOSE_SECONDS)

@@ -1,0 +1,149 @@
+"""Feeds samples, events, process trees and censuses into a History, from which an incident can be told."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import anyio
+
+from devwatch import __version__
+from devwatch.jobs.live import LiveJob
+from devwatch.model import Event, Sample
+from devwatch.outputs.incident import entries, redaction, signs
+from devwatch.outputs.incident.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
+from devwatch.outputs.incident.history import History
+from devwatch.policy import engine
+from devwatch.sources.oom_kills import OomKills
+from devwatch.supervisor.censuses import Censuses
+from devwatch.supervisor.core import Supervisor
+from devwatch.supervisor.portraits import Portrait
+from devwatch.threads import off_loop
+
+if TYPE_CHECKING:
+    from devwatch.outputs.incident.verdict import Verdict
+
+OOM_POLL_SECONDS = 5.0
+JUDGING_SECONDS = 5.0
+EXPLAINING_SECONDS = 1.0  # an action waits for this
+
+
+@dataclass
+class _Followed:
+    portrait: Portrait
+    oom_kills: OomKills = field(default_factory=OomKills)
+    poll_due: float = 0.0
+    short_at: float | None = None  # when it was last short of memory
+    has_raised: bool = False  # a memory error
+
+
+class Recorder:
+    def __init__(self, supervisor: Supervisor, command: Literal["exec", "run"]) -> None:
+        host = socket.gethostname()
+        header = Header(
+            time.monotonic(), entries.FORMAT, entries.VERSION, __version__, command, host, time.time()
+        )
+        self.history = History(header, supervisor.monitor.config)
+        self.on_lines: Callable[[bytes], None] = lambda _lines: None
+        # Called with a job and a pool, whenever devwatch acts or memory may have killed a job.
+        self.on_trouble: Callable[[str | None, str | None], None] = lambda _job, _pool: None
+        self._supervisor = supervisor
+        self._secrets = redaction.secrets_in(os.environ)
+        self._followed: dict[str, _Followed] = {}
+        self._subjects: dict[str, tuple[str | None, str]] = {}  # of each rule's last firing
+        self._censuses = Censuses(supervisor, self.note)
+        supervisor.monitor.observers.append(self._observe)
+        supervisor.log.listeners.append(self._hear)
+        supervisor.responder.after_save = self._censuses.after_save
+        supervisor.responder.explain = self._explain
+
+    def note(self, key: Hashable, entry: Entry) -> None:
+        self.on_lines(self.history.add_note(key, entry))
+
+    def note_exit(self, job: LiveJob, status: int | None, *, stopped: bool, interrupted: bool) -> None:
+        now, followed = time.monotonic(), self._follow(job)
+        oom_kills = followed.oom_kills
+        oom_kills.poll(job.levels, now)
+        entry = ExitEntry(now, job.id, status, stopped, interrupted, oom_kills.counter, oom_kills.rose_at)
+        self.note(("exit", job.id), entry)
+        del self._followed[job.id]
+        if followed.has_raised or signs.is_suspicious(entry, followed.short_at):
+            self.on_trouble(job.id, None)
+
+    def job_with(self, pid: object) -> LiveJob | None:
+        jobs = self._supervisor.roster.jobs.values()
+        return next((job for job in jobs if pid == job.pid or pid in job.tree.members), None)
+
+    async def judge(self, job: str | None = None, pool: str | None = None) -> "Verdict | None":
+        """None after a fault of ours, which must cost neither the record nor the watch."""
+        lines = self.history.lines()
+
+        def work() -> "Verdict":
+            from devwatch.outputs.incident import record, verdict  # a healthy run never needs them
+
+            so_far = record.parse(lines)
+            so_far.is_live = True
+            return verdict.judge(so_far, job, pool)
+
+        with contextlib.suppress(Exception), anyio.move_on_after(JUDGING_SECONDS):
+            return await off_loop(work)
+        return None
+
+    async def _explain(self, job: LiveJob | None, pool: str) -> str | None:
+        with anyio.move_on_after(EXPLAINING_SECONDS):
+            verdict = await self.judge(job.id if job else None, pool)
+            return verdict.in_one_line() if verdict else None
+        return None
+
+    def _follow(self, job: LiveJob) -> _Followed:
+        if job.id not in self._followed:
+            living = self._supervisor.roster.jobs
+            if len(self._followed) > 2 * len(living):  # some left without exiting
+                self._followed = {key: value for key, value in self._followed.items() if key in living}
+            self._followed[job.id] = _Followed(Portrait(job, self._secrets, self.note))
+        return self._followed[job.id]
+
+    def _observe(self, sample: Sample, state: engine.State) -> None:
+        entry = SampleEntry(sample.time, sample, {}, {})
+        for job in self._supervisor.roster.jobs.values():
+            followed = self._follow(job)
+            entry.held[job.id] = followed.portrait.held()
+            if job.agents:
+                entry.steps[job.id] = max(peer.steps for peer in job.agents)
+            if followed.portrait.begin_survey(sample.time):
+                self._supervisor.tasks.start_soon(followed.portrait.survey)
+            if sample.time >= followed.poll_due:
+                followed.poll_due = sample.time + OOM_POLL_SECONDS
+                followed.oom_kills.poll(job.levels, sample.time)
+        for job_id in signs.jobs_short_of_memory(sample):
+            self._followed[job_id].short_at = sample.time
+        self.on_lines(self.history.add_sample(entry, self._supervisor.monitor.config, state))
+
+    def _hear(self, event: Event) -> None:
+        if event.name == "sample":
+            return
+        job, fields = self.job_with(event.fields.get("pid")), event.fields
+        kept = redaction.redact_fields(fields, self._secrets)
+        entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
+        self.on_lines(self.history.add_event(entry))
+        if job and event.name in ("rule_fired", "job_error"):
+            self._follow(job).portrait.publish()
+            self._follow(job).has_raised |= event.name == "job_error"
+        if event.name == "rule_fired" and "pool" in fields:
+            self._subjects[str(fields.get("rule"))] = entry.job, fields["pool"]
+        elif event.name == "action_finished" and _is_intervention(event):
+            if subject := self._subjects.get(str(fields.get("rule"))):
+                self.on_trouble(*subject)
+            elif job and fields.get("asked_by") == "daemon":
+                self.on_trouble(job.id, None)
+                if fields.get("action") == "checkpoint":
+                    self._censuses.follow(job)
+
+
+def _is_intervention(event: Event) -> bool:
+    """An action that was tried. So is one that only a dry run held back, or a stop that found nobody to blame."""
+    action, outcome, detail = map(event.fields.get, ("action", "outcome", "detail"))
+    return action != "log" and (outcome != "skipped" or detail == "dry run" or action in ("stop", "kill"))
