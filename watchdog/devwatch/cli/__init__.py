@@ -1,5 +1,6 @@
 """The command line. Each command is one file, imported only when chosen."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ BAD_USAGE, EXEC_FAILED = 2, 125
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names come in any encoding, or none
     try:
         arguments = parse(words)
         status: int = import_module(f"devwatch.cli.{arguments.command}").main(arguments)
