@@ -24,7 +24,12 @@ _IMPORTS = os.pathsep.join([str(REPOSITORY / "watchdog"), sysconfig.get_path("pu
 
 def as_user(uid, **env):
     """Options for the `start` fixture."""
-    env = {"PYTHONPATH": _IMPORTS, "PYTHONDONTWRITEBYTECODE": "1", "USER": str(uid), "LOGNAME": str(uid)} | env
+    env = {
+        "PYTHONPATH": _IMPORTS,
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "USER": str(uid),
+        "LOGNAME": str(uid),
+    } | env
     return {"user": uid, "group": uid, "extra_groups": [], "env": env}
 
 
@@ -41,7 +46,9 @@ def everyones_python():
 
 def always(tmp_path, actions, *, top="", cooldown="1h"):
     """A config whose one rule holds from the first sample on."""
-    rule = f'name = "always"\nwatch = "host"\nfree_below = "100%"\ncooldown = "{cooldown}"\nactions = {actions}'
+    rule = (
+        f'name = "always"\nwatch = "host"\nfree_below = "100%"\ncooldown = "{cooldown}"\nactions = {actions}'
+    )
     return write(tmp_path / "watch.toml", f"default_rules = false\n{top}\n[[rule]]\n{rule}\n")
 
 

@@ -56,6 +56,12 @@ class Job:
     fractions: Mapping[str, float] = field(default_factory=dict)  # its env limits, by variable
     save_seconds: float = 0.0  # how long a checkpoint is expected to take
     stepping: bool = False  # its agent has seen an optimizer step
+    owner: int | None = None  # a user id
+    selector: str | None = None  # the name of the [[job]] table that selects it
+    priority: int = 0
+    protected: bool = False
+    cached: Mapping[str, int] = field(default_factory=dict)  # by pool: reserved, with no live tensor in it
+    failed_allocations: Mapping[str, int] = field(default_factory=dict)  # by pool, since it started
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from devwatch.actions import caches, checkpoint, command, ending, log, signalling
+from devwatch.actions import caches, checkpoint, command, ending, log, notify, signalling
+from devwatch.actions.once import once
 from devwatch.config import schema
 from devwatch.model import Result
 
@@ -18,15 +19,17 @@ class Aim(Enum):
 class Deed(NamedTuple):
     perform: Callable[..., Awaitable[Result]]
     aim: Aim
+    aside: bool = False  # nothing waits for it
 
 
 DEEDS: dict[type[Any], Deed] = {
     schema.Log: Deed(log.log, Aim.NO_JOB),
-    schema.Synchronize: Deed(caches.synchronize, Aim.EVERY_JOB),
-    schema.EmptyCache: Deed(caches.empty_cache, Aim.EVERY_JOB),
-    schema.Checkpoint: Deed(checkpoint.checkpoint, Aim.CULPRIT),
-    schema.Signal: Deed(signalling.send, Aim.CULPRIT),
+    schema.Synchronize: Deed(once(caches.synchronize), Aim.EVERY_JOB),
+    schema.EmptyCache: Deed(once(caches.empty_cache), Aim.EVERY_JOB),
+    schema.Checkpoint: Deed(once(checkpoint.checkpoint), Aim.CULPRIT),
+    schema.Signal: Deed(once(signalling.send), Aim.CULPRIT),
     schema.Stop: Deed(ending.stop, Aim.CULPRIT),
     schema.Kill: Deed(ending.kill, Aim.CULPRIT),
     schema.Command: Deed(command.run, Aim.NO_JOB),
+    schema.Notify: Deed(notify.Notifications().send, Aim.NO_JOB, aside=True),
 }

@@ -1,15 +1,16 @@
 """devwatch status"""
 
-import contextlib
 import json
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from devwatch import limits, protocol
+from devwatch import limits
 from devwatch.errors import UserError
-from devwatch.outputs.views import reading_view
+from devwatch.jobs.client import ask_daemon
+from devwatch.outputs.views import job_label, job_state, reading_view, user_name
 from devwatch.sources.cgroup import read_cgroup
 from devwatch.sources.devices import read_devices_once
 from devwatch.sources.host import Host
@@ -17,7 +18,7 @@ from devwatch.sources.kernel_files import ROOT
 from devwatch.sources.shm import find_shm
 from devwatch.text import format_bytes, printable
 
-_DAEMON_SECONDS = 2.0
+_WITHOUT_DAEMON = {"jobs": [], "other_jobs": 0, "rules": []}
 
 
 def main(arguments: Namespace) -> int:
@@ -32,33 +33,45 @@ def main(arguments: Namespace) -> int:
         shm and shm.read(),
         *read_devices_once(root),
     ]
+    board = None if arguments.root else ask_daemon()
     status = {
         "readings": [reading_view(reading, fractions) for reading in readings if reading],
-        "jobs": [] if arguments.root else _daemons_jobs(),
+        "daemon": board is not None,
+        **{key: (board or {}).get(key, nothing) for key, nothing in _WITHOUT_DAEMON.items()},
     }
     print(json.dumps(status, indent=2) if arguments.json else _as_text(status))
     return 0
 
 
-def _daemons_jobs() -> list[dict[str, Any]]:
-    if connection := protocol.connect(protocol.daemon_addresses()):
-        with connection, connection.makefile("rb") as answers, contextlib.suppress(OSError, ValueError):
-            connection.settimeout(_DAEMON_SECONDS)
-            connection.sendall(protocol.encode("hello", role="client"))
-            return list(protocol.decode(answers.readline()).get("jobs", []))
-    return []
-
-
 def _as_text(status: dict[str, Any]) -> str:
-    def size(amount: int | None) -> str:
-        return "unknown" if amount is None else format_bytes(amount)
-
     lines = [f"{'source':<10}{'total':>11}{'free':>11}{'usable':>11}  pool"]
     for reading in status["readings"]:
-        sizes = "".join(f"{size(reading[key]):>11}" for key in ("total", "free", "usable"))
+        sizes = "".join(f"{_size(reading[key]):>11}" for key in ("total", "free", "usable"))
         note = f" ({reading['reason']})" if "reason" in reading else ""
         lines.append(f"{reading['source']:<10}{sizes}  {reading['pool']}{note}")
-    for job in status["jobs"]:
-        use = ", ".join(f"{source} {size(amount)}" for source, amount in job["use"].items())
-        lines.append(f"job {job['name']} (PID {job['pid']}): {use}")
+    if status["daemon"]:
+        lines += ["", *_jobs(status["jobs"], status["other_jobs"]), "", *_rules(status["rules"])]
     return "\n".join(map(printable, lines))
+
+
+def _jobs(jobs: list[dict[str, Any]], others: int) -> Iterator[str]:
+    yield f"{'job':<24} {'PID':>7}  {'user':<10} {'state':<9}  memory"
+    for job in jobs:
+        use = ", ".join(f"{source} {_size(amount)}" for source, amount in job["use"].items())
+        yield f"{job_label(job):<24} {job['pid']:>7}  {user_name(job['uid']):<10} {job_state(job):<9}  {use}"
+    if others or not jobs:
+        yield f"({others} not shown)" if others else "(none)"
+
+
+def _rules(rules: list[dict[str, Any]]) -> Iterator[str]:
+    """A line for each rule and state."""
+    sources: dict[tuple[str, str], dict[str, None]] = {}
+    for rule in rules:
+        sources.setdefault((rule["rule"], rule["state"]), {})[rule["source"]] = None
+    yield f"{'rule':<40} {'state':<8} on"
+    for (name, state), watched in sources.items():
+        yield f"{name:<40} {state:<8} {', '.join(watched)}"
+
+
+def _size(amount: int | None) -> str:
+    return "unknown" if amount is None else format_bytes(amount)

@@ -1,5 +1,6 @@
 """From a file's bytes to the effective config: the defaults, then the file, then environment and flags."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from devwatch.config import tables
+from devwatch.config.addresses import hide_urls
+from devwatch.config.ownership import refuse_if_others_can_write
 from devwatch.config.schema import Config, Rule
 from devwatch.config.tables import located
 from devwatch.errors import UserError
@@ -25,6 +28,8 @@ def load(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Confi
 def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
+            if path != DEFAULT_FILE:  # which is as much ours as the code is
+                refuse_if_others_can_write(path, os.fstat(file.fileno()))
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from None
@@ -34,6 +39,13 @@ def read(path: Path) -> bytes:
 
 
 def parse(content: bytes, path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
+    try:
+        return _parse(content, path, overrides)
+    except UserError as error:
+        raise UserError(hide_urls(str(error))) from None
+
+
+def _parse(content: bytes, path: Path | None, overrides: Mapping[str, Any] | None) -> Config:
     defaults = _defaults()
     with located(str(path or DEFAULT_FILE)):
         document = _document(content)

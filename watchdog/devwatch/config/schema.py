@@ -4,8 +4,10 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
+from devwatch.config.addresses import ListenAddress, SecretUrl
 from devwatch.config.units import Percent, Seconds
 from devwatch.config.values import Line, Pattern, SignalName, Sources
+from devwatch.text import suggest
 
 Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.01, 3600
@@ -58,6 +60,12 @@ class Command(Action, frozen=True, tag="command"):
     timeout: Seconds = Seconds(30)
 
 
+class Notify(Action, frozen=True, tag="notify"):
+    url: SecretUrl
+    every: Seconds = Seconds(300)  # the least time between two messages about the same thing
+    timeout: Seconds = Seconds(30)
+
+
 ACTIONS = {str(kind.__struct_config__.tag): kind for kind in Action.__subclasses__()}
 
 
@@ -65,12 +73,14 @@ class Rule(Struct, frozen=True, kw_only=True):
     name: Text
     enabled: bool = True
     watch: Sources | None = None
+    jobs: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None  # names of [[job]] tables
     free_below: Line | None = None
     used_above: Line | None = None
     over_limit: bool = False
     job_over_limit: bool = False
     pressure_above: Percent | None = None
     exhausted_within: Seconds | None = None
+    neighbour_failing: bool = False
     on_signal: SignalName | None = None
     count_reclaimable: bool = False
     hold: Seconds = field(name="for", default=Seconds(0))
@@ -89,16 +99,20 @@ class Rule(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         lines = (self.free_below, self.used_above, self.pressure_above)
         has_line = self.over_limit or self.job_over_limit or any(line is not None for line in lines)
-        has_condition = has_line or self.exhausted_within is not None
+        has_condition = has_line or self.exhausted_within is not None or self.neighbour_failing
         if self.on_signal is not None:
-            if self.on_signal != "SIGTERM" or self.watch or has_condition or self.ends_job:
-                raise ValueError('on_signal takes only "SIGTERM", with no watch, condition, stop or kill')
+            if self.on_signal != "SIGTERM" or self.watch or self.jobs or has_condition or self.ends_job:
+                raise ValueError(
+                    'on_signal takes only "SIGTERM", with no watch, jobs, condition, stop or kill'
+                )
         elif self.watch is None:
             raise ValueError('"watch" is missing; write, for example, watch = ["host", "cgroup"]')
         elif not has_condition:
             raise ValueError(
                 "it has no condition; give free_below, used_above, over_limit, pressure_above or exhausted_within"
             )
+        elif self.ends_job and self.neighbour_failing:
+            raise ValueError("neighbour_failing rests on one job's word, so it may not end another")
         elif self.ends_job and not has_line:
             raise ValueError("a forecast alone may not end a job; add a line such as free_below")
 
@@ -112,10 +126,16 @@ class Selector(Struct, frozen=True, kw_only=True):
     unit: Text | None = None
     cgroup: Text | None = None
     pidfile: Text | None = None
+    priority: int = 0  # of several jobs that are consuming a pool, the lowest is ended first
+    protect: bool = False  # never signalled
 
     def __post_init__(self) -> None:
         if all(key is None for key in (self.command, self.user, self.unit, self.cgroup, self.pidfile)):
             raise ValueError("it would select every process; give command, user, unit, cgroup or pidfile")
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
+    listen: ListenAddress | None = None
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -124,9 +144,15 @@ class Config(Struct, frozen=True, kw_only=True):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["console", "json"] = "console"
     default_rules: bool = True
+    metrics: Metrics | None = None
     jobs: tuple[Selector, ...] = field(name="job", default=())
     rules: tuple[Rule, ...] = field(name="rule", default=())
 
     def __post_init__(self) -> None:
         if not SHORTEST_INTERVAL <= self.interval <= LONGEST_INTERVAL:
             raise ValueError(f"interval: {self.interval.to_toml()} is not between 10ms and 1h")
+        tables = {selector.name: None for selector in self.jobs}
+        for rule in self.rules:
+            if unknown := next((name for name in rule.jobs or () if name not in tables), None):
+                hint = suggest(unknown, tables) if tables else "add one"
+                raise ValueError(f"rule {rule.name!r:.60}: jobs: no [[job]] is named {unknown!r:.60}; {hint}")

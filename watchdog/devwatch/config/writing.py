@@ -13,7 +13,10 @@ from devwatch.errors import UserError
 
 
 def as_tables(config: Config) -> dict[str, Any]:
-    """The effective config as plain data that stands alone: loading it again gives the same rules."""
+    """The effective config as plain data that stands alone: loading it again gives the same rules.
+
+    A notify URL is a secret, so only its scheme is kept.
+    """
     standalone = msgspec.structs.replace(config, default_rules=False)
     tables: dict[str, Any] = _without_unset(msgspec.to_builtins(standalone, enc_hook=lambda v: v.to_toml()))
     return tables

@@ -34,19 +34,32 @@ def daemon_socket(path: Path) -> Iterator[socket.socket]:
     """Binding would replace a live daemon's socket, so a lock beside it comes first."""
     with contextlib.ExitStack() as stack:
         try:
-            path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+            with _umask(0o022):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            if (owner := path.parent.stat().st_uid) not in (0, os.geteuid()):
+                raise UserError(f"{path.parent} belongs to user {owner}, who could pose as us; give --socket")
             lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.is_socket():
                 path.unlink()
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(str(path))
+            with _umask(0o111 if os.geteuid() == 0 else 0o177):  # root's daemon serves every user
+                listener.bind(str(path))
             stack.callback(path.unlink, missing_ok=True)
-            path.chmod(0o666 if os.geteuid() == 0 else 0o600)  # root's daemon serves every user
             listener.listen(_BACKLOG)
         except BlockingIOError:
             raise UserError(f"another devwatch is listening on {path}; stop it, or give --socket") from None
         except OSError as error:
             raise UserError(f"cannot listen on {path}: {error.strerror or error}; give --socket") from None
         yield listener
+
+
+@contextlib.contextmanager
+def _umask(mask: int) -> Iterator[None]:
+    """Unlike a chmod afterwards, this follows no link that someone has put in the file's place."""
+    earlier = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(earlier)

@@ -1,5 +1,7 @@
 """A job as the supervisor holds it: its processes, its memory, its agents, and what is being done to it."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +10,12 @@ from typing import Any, Literal
 
 import anyio
 
+from devwatch.config.schema import Selector
 from devwatch.jobs import processes
 from devwatch.jobs.peers import Answer, Peer
+from devwatch.jobs.pinning import pin_shm
 from devwatch.jobs.tree import Tree
+from devwatch.jobs.turns import Turns
 from devwatch.model import Result
 from devwatch.sources import cgroup
 from devwatch.sources.job import Measurement, TreeMemory, measure
@@ -33,6 +38,9 @@ class LiveJob:
     environ: Mapping[str, str] = field(default_factory=dict)  # only the variables that choose devices
     fractions: Mapping[str, float] = field(default_factory=dict)
     no_agent_hint: str = "add devwatch.attach() to the script, or start it with `devwatch exec`"
+    under_exec: bool = False
+    selector: Selector | None = None
+    turns: Turns | None = None  # kept by its `exec`
 
     agents: list[Peer] = field(default_factory=list)
     memory: TreeMemory = field(default_factory=TreeMemory)
@@ -50,10 +58,38 @@ class LiveJob:
     futile_releases: int = 0  # in a row
 
     def __post_init__(self) -> None:
-        self.pid = self.tree.root.pid
+        self.pid, self.script = self.tree.root.pid, self.name
         self.started = processes.started_at(self.tree.root)
         self.id = f"{self.pid}@{self.tree.root.create_time():.2f}"
         self._measuring: anyio.Event | None = None
+        self._pinned: tuple[Shm, int] | None = None
+        self._closed = False
+
+    def be_selected_by(self, selector: Selector | None) -> None:
+        self.selector = selector
+        self.may_signal = selector is not None and not selector.protect
+        self.name = (selector and selector.name) or self.script
+
+    def close(self) -> None:
+        """A pinned /dev/shm would outlive its container, with all that is in it."""
+        pinned, self._pinned, self._closed = self._pinned, None, True
+        if pinned:
+            os.close(pinned[1])
+
+    @property
+    def protected(self) -> bool:
+        return self.selector is not None and self.selector.protect
+
+    @property
+    def no_signal_reason(self) -> str:
+        if self.protected:
+            return "the job's [[job]] table says protect = true"
+        return "the job only announced itself; select it with [[job]] to let devwatch signal it"
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether its user could do all that devwatch can anyway."""
+        return self.uid in (0, os.geteuid())
 
     @property
     def is_running(self) -> bool:
@@ -130,10 +166,19 @@ class LiveJob:
     ) -> tuple[tuple[cgroup.Level, ...], Shm | None, Measurement, float]:
         began = time.thread_time()
         levels = cgroup.levels_of(heaviest) or self.levels
-        shm, own = find_shm(Path(f"/proc/{heaviest}/root")) or self.shm, find_shm()
-        if shm is None or (own and own.device == shm.device):
-            shm = own  # this path outlives the process
+        shm = self._find_shm(heaviest)
         return levels, shm, measure(pids, shm, self.memory.measurement), time.thread_time() - began
+
+    def _find_shm(self, pid: int) -> Shm | None:
+        shm, own = find_shm(Path(f"/proc/{pid}/root")) or self.shm, find_shm()
+        if shm is None or (own and own.device == shm.device):
+            return own  # this path outlives the process
+        if self.is_trusted or sys.platform != "linux":
+            return shm
+        pinned = self._pinned = self._pinned or pin_shm(pid)
+        if self._closed:  # while this thread was looking
+            self.close()
+        return pinned[0] if pinned else None
 
 
 @dataclass

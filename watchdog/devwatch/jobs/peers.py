@@ -8,7 +8,7 @@ import itertools
 import math
 import socket
 from collections.abc import AsyncGenerator, Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import anyio
 import msgspec
@@ -16,9 +16,13 @@ from anyio.streams.memory import MemoryObjectSendStream
 from msgspec import Meta, Struct
 
 from devwatch import protocol
+from devwatch.jobs.allowance import Allowance
 from devwatch.model import Level, Outcome, Result
 
-MESSAGES_PER_SECOND = 50
+BYTES_PER_SECOND, BURST_BYTES = 512 << 10, 1 << 20  # from all of one user's connections
+LEAST_CHARGE = 1 << 10  # for a message, and for a read: a byte at a time is no way around the rate
+READ_BYTES = 8 << 10
+LONGEST_WORK_SECONDS = 3600.0  # however much progress is reported
 # How much later than its own deadline an agent may answer: its listener needs the GIL to notice.
 ANSWER_SLACK_SECONDS = 2.0
 
@@ -32,10 +36,20 @@ class Hello(Struct):
     job_pid: Count = 0
 
 
+class DeviceFigures(TypedDict, total=False):
+    kind: Words
+    index: Count
+    uuid: Words | None
+    environ: Annotated[dict[str, Words], Meta(max_length=32)]
+    allocated: Count
+    reserved: Count
+    retries: Count | None
+
+
 class State(Struct):
     steps: Count = 0
     state_bytes: Count | None = None
-    devices: Annotated[list[dict[str, Any]], Meta(max_length=256)] = []
+    devices: Annotated[list[DeviceFigures], Meta(max_length=256)] = []
 
 
 class Answer(Struct):
@@ -57,11 +71,16 @@ class Report(Struct):
     fields: Annotated[dict[str, Words | int | float | bool | None], Meta(max_length=32)] = {}
 
 
+def reading_allowance() -> Allowance:
+    return Allowance(BYTES_PER_SECOND, BURST_BYTES)
+
+
 class Channel:
     """Messages over a non-blocking socket."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, allowance: Allowance | None = None) -> None:
         self.connection = connection
+        self._allowance = allowance or reading_allowance()
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """Never blocks. An end that has stopped reading is cut off."""
@@ -73,25 +92,21 @@ class Channel:
 
     async def messages(self) -> AsyncGenerator[protocol.Message, None]:
         """Ends with the connection. Raises ValueError on anything that is not a message."""
-        unread, allowance, counted_at = b"", float(MESSAGES_PER_SECOND), anyio.current_time()
+        unread = b""
         while received := await self._receive():
+            await self._allowance.spend(max(len(received), LEAST_CHARGE))
             *lines, unread = (unread + received).split(b"\n")
             if max(map(len, (unread, *lines))) > protocol.MAX_MESSAGE_BYTES:
                 raise ValueError("the message is too long")
-            now = anyio.current_time()
-            allowance = min(MESSAGES_PER_SECOND, allowance + (now - counted_at) * MESSAGES_PER_SECOND)
-            counted_at = now
-            for line in lines:
+            for number, line in enumerate(lines):
+                if number:
+                    await self._allowance.spend(LEAST_CHARGE)
                 yield protocol.decode(line)
-                if (allowance := allowance - 1) < 0:
-                    await anyio.sleep(1 / MESSAGES_PER_SECOND)
-            if not lines:
-                await anyio.sleep(1 / MESSAGES_PER_SECOND)  # a byte at a time is no way around the rate
 
     async def _receive(self) -> bytes:
         await anyio.wait_readable(self.connection)
         try:
-            return self.connection.recv(protocol.MAX_MESSAGE_BYTES)
+            return self.connection.recv(READ_BYTES)
         except OSError:
             return b""
 
@@ -101,6 +116,8 @@ class Peer:
         self.channel, self.pid, self.uid, self.hello = channel, pid, uid, hello
         self.state = State()
         self.connected = True
+        self.last_save: Report | None = None
+        self.heard_on: dict[str, object] = {}  # by event, the occasion on which it was last logged
         self._ids = itertools.count(1)
         self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
 
@@ -111,14 +128,16 @@ class Peer:
     async def request(
         self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
     ) -> Result:
-        """Waits for the result for `timeout`, counted anew from each sign of progress."""
+        """Waits for the result for `timeout`. With `on_progress`, that is counted anew from each sign of it."""
+        patience = timeout + ANSWER_SLACK_SECONDS
+        deadline = anyio.current_time() + patience + (LONGEST_WORK_SECONDS if on_progress else 0)
         request_id = next(self._ids)
         sender, answers = anyio.create_memory_object_stream[Answer](math.inf)
         self._waiting[request_id] = sender
         self.channel.send("request", id=request_id, action=action, timeout=timeout, **options)
         try:
             while self.connected or answers.statistics().current_buffer_used:
-                with anyio.fail_after(timeout + ANSWER_SLACK_SECONDS):
+                with anyio.fail_after(min(patience, deadline - anyio.current_time())):
                     answer = await answers.receive()
                 if answer.outcome:
                     return Result(answer.outcome, answer.detail, answer.freed_bytes)
@@ -142,7 +161,12 @@ class Peer:
             answer = msgspec.convert(message, Answer)
             if answer.id in self._waiting:
                 self._waiting[answer.id].send_nowait(answer)
-        return msgspec.convert(message, Report) if kind == "event" else None
+        elif kind == "event":
+            report = msgspec.convert(message, Report)
+            if report.event == "checkpoint_saved":
+                self.last_save = report
+            return report
+        return None
 
     def disconnect(self) -> None:
         self.connected = False

@@ -27,7 +27,8 @@ def selector_for(process: psutil.Process, selectors: Sequence[Selector]) -> Sele
         argv = process.cmdline()
         if not argv or process.pid == 1 or _is_devwatch(argv):  # a kernel thread has no command line
             return None
-        return next((selector for selector in selectors if _selects(selector, process, argv)), None)
+        in_order = sorted(selectors, key=lambda selector: not selector.protect)  # protection always wins
+        return next((selector for selector in in_order if _selects(selector, process, argv)), None)
     except psutil.Error:
         return None
 

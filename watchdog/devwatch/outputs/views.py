@@ -1,10 +1,14 @@
-"""Readings and jobs as flat, JSON-ready tables, for `status` and for events."""
+"""Readings and jobs as flat, JSON-ready tables, for `status`, `top` and events, and the words for them."""
 
+import pwd
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from devwatch import limits
 from devwatch.model import Job, Reading
+
+_ACTIVITIES = {"checkpoint": "saving", "stop": "stopping", "kill": "killing"}
 
 
 def reading_view(
@@ -33,3 +37,25 @@ def reading_view(
 def job_view(job: Job, readings: Sequence[Reading], *, may_signal: bool) -> dict[str, Any]:
     use = {reading.source: job.use[reading.pool] for reading in readings if reading.pool in job.use}
     return {"name": job.name, "pid": job.pid, "may_signal": may_signal, "use": use}
+
+
+def job_label(job: Mapping[str, Any]) -> str:
+    """Many jobs share a [[job]] table's name, so the script comes first."""
+    return str(job["script"]) + ("" if job["name"] in ("", job["script"]) else f" ({job['name']})")
+
+
+def job_state(job: Mapping[str, Any]) -> str:
+    if job["activity"]:
+        return _ACTIVITIES[job["activity"]]
+    if job["protected"] or job["may_signal"]:
+        return "protected" if job["protected"] else "guarded"
+    return "exec" if job["under_exec"] else "announced" if job["agents"] else "unguarded"
+
+
+@cache
+def user_name(uid: int) -> str:
+    """It may ask a directory server, so the daemon never calls it."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from devwatch import limits
@@ -12,6 +13,7 @@ from devwatch.model import Job, Reading
 # A rule clears a little past its line, so that noise on the line does not flap it.
 CLEAR_SHARE, LARGEST_CLEAR_MARGIN = 1 / 100, 64 << 20  # of the total
 CLEAR_PRESSURE_FACTOR, CLEAR_FORECAST_FACTOR = 0.8, 1.5
+WORTH_RELEASING = 64 << 20  # of unused cache, for a neighbour
 
 
 class Pool(NamedTuple):
@@ -23,6 +25,8 @@ class Pool(NamedTuple):
     jobs: Sequence[Job]
     fractions: Mapping[str, float]  # devwatch's own, for the jobs that set none
     seconds_left: float | None = None
+    suspect: Job | None = None  # worked out only while the pool is falling
+    failed_at: Mapping[str, float] = MappingProxyType({})  # by job, for allocations that failed just now
 
     def fraction(self, job: Job | None) -> float | None:
         own = job and limits.fraction_for(self.reading.kind, job.fractions)
@@ -83,9 +87,18 @@ def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool
         threshold = rule.pressure_above * (CLEAR_PRESSURE_FACTOR if loosely else 1)
         if pool.reading.pressure is None or pool.reading.pressure <= threshold:
             return None
-    if forecast and rule.exhausted_within is not None and not _time_is_short(rule, pool, loosely):
+    if forecast and rule.exhausted_within is not None and pool.seconds_left is None:
         return None
-    return _over_limits(rule, pool, watch.margin if loosely else 0)
+    jobs = [job for job in pool.jobs if job.selector in rule.jobs] if rule.jobs else list(pool.jobs)
+    if forecast and rule.exhausted_within is not None and not _time_is_short(rule, pool, None, loosely):
+        # With a suspect, only its save counts. Otherwise a job with a long save concerns just itself.
+        jobs = [job for job in jobs if _time_is_short(rule, pool, pool.suspect or job, loosely)]
+        if not jobs:
+            return None
+    if rule.neighbour_failing and not (jobs := [job for job in jobs if _could_help_neighbour(job, pool)]):
+        return None
+    found = _over_limits(rule, pool, jobs, watch.margin if loosely else 0)
+    return found if found or rule.jobs is None else None
 
 
 def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
@@ -96,20 +109,24 @@ def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
     return not watch.rule.over_limit or (pool.left_under_limit(culprit) or 0) + held > 0
 
 
-def _time_is_short(rule: Rule, pool: Pool, loosely: bool) -> bool:
+def _time_is_short(rule: Rule, pool: Pool, saver: Job | None, loosely: bool) -> bool:
     if pool.seconds_left is None:
         return False
     horizon = rule.exhausted_within or 0.0
-    if rule.saves:
-        horizon += max((job.save_seconds for job in pool.jobs), default=0)
+    if saver and rule.saves:
+        horizon += saver.save_seconds
     return pool.seconds_left <= horizon * (CLEAR_FORECAST_FACTOR if loosely else 1)
 
 
-def _over_limits(rule: Rule, pool: Pool, margin: int) -> list[Job] | None:
+def _could_help_neighbour(job: Job, pool: Pool) -> bool:
+    has_cache = job.cached.get(pool.reading.pool, 0) >= WORTH_RELEASING
+    return has_cache and any(failing != job.id for failing in pool.failed_at)
+
+
+def _over_limits(rule: Rule, pool: Pool, jobs: list[Job], margin: int) -> list[Job] | None:
     def crossed(left: float | None) -> bool:
         return left is not None and left < margin + 1
 
-    jobs = list(pool.jobs)
     if rule.over_limit:
         jobs = [job for job in jobs if crossed(pool.left_under_limit(job))]
         if not jobs and not crossed(pool.left_under_limit(None)):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from devwatch.config.schema import Config, Rule
 from devwatch.model import Decision, Job, Reading, Sample
-from devwatch.policy import blame, conditions, forecast, rules
+from devwatch.policy import blame, conditions, forecast, precedence, rules
 from devwatch.policy.conditions import Pool, Watch
 from devwatch.policy.rules import Timer
 
 BLIND_SECONDS = 3.0  # unseen this long beyond the interval, a condition is not known to have held
 # The tightest cgroup level can change and change back, so a pool that is gone keeps its cooldowns a while.
 FORGET_SECONDS = 600.0
+FAILING_SECONDS = 5.0  # for so long after an allocation failed, a job counts as failing
 
 
 class PoolState(NamedTuple):
@@ -65,6 +66,8 @@ def doubt(state: State, decision: Decision, job: str, since: float) -> str | Non
     jobs = conditions.concerned(watch, current.pool, forecast=False)
     if jobs is None:
         return "the line is no longer crossed"
+    if any(other.id == job and other.protected for other in jobs):
+        return "the job is protected"
     return None if _culprit(current, watch, jobs) == job else "the job is not what is consuming the pool"
 
 
@@ -87,16 +90,30 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
     trend = forecast.observe(trend, now, left, pool.total)
     if resized or old.rules is not config.rules:
         old = _rewatch(old, config.rules, pool)
+    trail = blame.extend(trail, now, pool.free + reading.reclaimable, pool.total, pool.jobs, reading.pool)
+    seconds_left = forecast.seconds_left(trend, now)
+    suspect = None if seconds_left is None else _suspect(pool, trail)
     return PoolState(
         now,
-        pool._replace(seconds_left=forecast.seconds_left(trend, now)),
+        pool._replace(seconds_left=seconds_left, suspect=suspect, failed_at=_failures(old.pool, pool, now)),
         trend,
-        blame.extend(trail, now, pool.free + reading.reclaimable, pool.total, pool.jobs, reading.pool),
+        trail,
         old.rules,
         old.watches,
         old.timers,
         (old.pool.free - pool.free) / (now - old.seen) if now > old.seen else 0.0,
     )
+
+
+def _failures(old: Pool, pool: Pool, now: float) -> Mapping[str, float]:
+    if not pool.reading.is_device:
+        return old.failed_at
+    name = pool.reading.pool
+    before = {job.id: job.failed_allocations.get(name, 0) for job in old.jobs}
+    recent = {job: time for job, time in old.failed_at.items() if now - time < FAILING_SECONDS}
+    return recent | {
+        job.id: now for job in pool.jobs if job.failed_allocations.get(name, 0) > before.get(job.id, 0)
+    }
 
 
 def _rewatch(old: PoolState, all_rules: tuple[Rule, ...], pool: Pool) -> PoolState:
@@ -149,7 +166,10 @@ def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job]) -> str | Non
         shares = [(left, job.id) for job in jobs if (left := pool.left_of_own_share(job)) is not None]
         if shares and min(shares)[0] < 1:
             return min(shares)[1]
-    suspect = blame.culprit(current.trail, pool.total, pool.total - pool.free)
-    return next(
-        (job.id for job in jobs if job.id == suspect and conditions.jobs_could_cure(watch, pool, job)), None
-    )
+    suspect = pool.suspect or _suspect(pool, current.trail)
+    first = suspect and precedence.first_to_go(suspect, jobs, current.trail, pool.total)
+    return first.id if first and conditions.jobs_could_cure(watch, pool, first) else None
+
+
+def _suspect(pool: Pool, trail: blame.Trail) -> Job | None:
+    return precedence.suspect_among(pool.jobs, trail, pool.total, pool.total - pool.free)

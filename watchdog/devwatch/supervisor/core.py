@@ -13,6 +13,8 @@ from devwatch.config.settings import Settings
 from devwatch.jobs import server
 from devwatch.jobs.roster import Roster
 from devwatch.outputs.log import EventLog
+from devwatch.outputs.metrics import Metrics
+from devwatch.outputs.scraping import MetricsServer
 from devwatch.policy import pacing
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
@@ -28,11 +30,13 @@ class Supervisor:
     responder: Responder
     log: EventLog
     roster: Roster
+    metrics: MetricsServer
 
     def apply(self, config: Config) -> None:
         """One assignment between two samples, so no sample sees half of a reload."""
         self.monitor.config = self.log.config = config
         self.roster.select(config.jobs)
+        self.metrics.follow(config)
         self.monitor.wake()
 
 
@@ -50,6 +54,17 @@ async def supervising(
     monitor = Monitor(
         settings.config, Sampler(devices, fractions, whole_machine=whole_machine), roster, log.emit
     )
+    metrics = Metrics(settings.config)
+    monitor.observers.append(
+        lambda sample, state: metrics.observe(monitor.config, sample, state, monitor.lag)
+    )
+    log.listeners.append(metrics.hear)
+    metrics_server = MetricsServer(metrics, settings.config, log.emit)
+
+    def on_refusal(pid: int, uid: int, why: str) -> None:
+        if whole_machine:  # under `exec`, the log is the job's terminal
+            log.emit("peer_refused", peer_pid=pid, uid=uid, detail=why)
+
     async with anyio.create_task_group() as tasks:
         responder = Responder(tasks, monitor, roster, SecondLook(monitor, roster, devices), log)
         monitor.on_decision, roster.on_change = responder.respond, monitor.wake
@@ -58,6 +73,7 @@ async def supervising(
         tasks.start_soon(
             devices.run, lambda: max(monitor.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
         )
-        tasks.start_soon(server.serve, listener, roster)
-        yield Supervisor(tasks, monitor, responder, log, roster)
+        tasks.start_soon(server.serve, listener, roster, on_refusal)
+        tasks.start_soon(metrics_server.run)
+        yield Supervisor(tasks, monitor, responder, log, roster, metrics_server)
         tasks.cancel_scope.cancel()

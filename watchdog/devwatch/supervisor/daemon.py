@@ -11,9 +11,9 @@ from devwatch import __version__
 from devwatch.config.settings import Settings
 from devwatch.config.watching import ConfigWatcher
 from devwatch.jobs.found_jobs import FoundJobs
+from devwatch.outputs.board import Board
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.systemd import Notifier
-from devwatch.outputs.views import job_view
 from devwatch.supervisor.core import supervising
 
 
@@ -21,18 +21,15 @@ async def run_daemon(
     settings: Settings, fractions: Mapping[str, float], listener: socket.socket, log: EventLog
 ) -> None:
     roster, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
+    board = Board(roster)
+    log.listeners.append(board.hear)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with supervising(settings, fractions, roster, listener, log, whole_machine=True) as supervisor:
             monitor = supervisor.monitor
             monitor.longest_gap = systemd.ping_seconds
             monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
-            roster.status_for = lambda uid: {
-                "jobs": [
-                    job_view(job, monitor.sample.readings, may_signal=live.may_signal)
-                    for job in monitor.sample.jobs
-                    if (live := roster.jobs.get(job.id)) and uid in (0, live.uid)
-                ]
-            }
+            monitor.observers.append(board.observe)
+            roster.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
             watcher = (
                 ConfigWatcher(settings.path, settings, supervisor.apply, log.emit) if settings.path else None
             )

@@ -1,15 +1,15 @@
 """Takes one sample: every pool that a job draws on, and what each job holds of it. Nothing here blocks."""
 
 import time
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from devwatch.jobs.live import LiveJob
 from devwatch.model import Job, Reading, Sample
-from devwatch.sources import cgroup, visibility
+from devwatch.sources import cgroup
 from devwatch.sources.host import Host
 from devwatch.sources.shm import Shm, find_shm
+from devwatch.supervisor.claims import NO_CLAIMS, Claims, claims_of, device_use
 from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
@@ -26,6 +26,7 @@ class Sampler:
         self._own_levels = cgroup.levels_of() if whole_machine else ()
         self._own_shm = find_shm() if whole_machine else None
         self._held: dict[str, int | None] = {}
+        self._claims: dict[str, Claims] = {}
         self._estimated_at = self._estimating_cost = 0.0
 
     def sample(self, jobs: Collection[LiveJob], *, hurried: bool) -> Sample:
@@ -40,8 +41,11 @@ class Sampler:
         mounts = {shm.pool: shm for shm in (*(job.shm for job in jobs), self._own_shm) if shm}
         devices = self._devices.readings()
 
-        cached: Counter[str] = Counter()
-        views = tuple(self._view(job, cgroups.keys(), devices, cached) for job in jobs)
+        if devices:
+            self._claims = {
+                job.id: claims_of(job, devices, self._claims.get(job.id, NO_CLAIMS)) for job in jobs
+            }
+        views = tuple(self._view(job, cgroups.keys(), devices) for job in jobs)
         if not self._whole_machine:
             devices = [device for device in devices if any(device.pool in view.use for view in views)]
         readings = (
@@ -49,7 +53,7 @@ class Sampler:
             *cgroups.values(),
             *filter(None, map(Shm.read, mounts.values())),
             *(self._against_limit(job, job.limit) for job in jobs if job.limit),
-            *(replace(d, cached=cached[d.pool]) if cached[d.pool] else d for d in devices),
+            *(_with_caches(device, views) for device in devices),
         )
         return Sample(now, readings, views, self._fractions)
 
@@ -74,28 +78,31 @@ class Sampler:
             return Reading("job", _own_pool(job), limit, reason="the job's processes cannot be read")
         return Reading("job", _own_pool(job), limit, max(0, limit - held), overdraft=max(0, held - limit))
 
-    def _view(
-        self, job: LiveJob, cgroups: Collection[str], devices: list[Reading], cached: Counter[str]
-    ) -> Job:
+    def _view(self, job: LiveJob, cgroups: Collection[str], devices: list[Reading]) -> Job:
         held = self._held[job.id]
         use = {"host": held} | {level.path: held for level in job.levels if level.path in cgroups}
         if job.shm:
             use[job.shm.pool] = job.memory.measurement.shm
         if job.limit:
             use[_own_pool(job)] = held
-        reserved: Counter[str] = Counter()
-        if devices:
-            for figure in (figure for peer in job.agents for figure in peer.state.devices):
-                sizes = figure.get("reserved"), figure.get("allocated")
-                device = visibility.match(figure, devices, job.environ)
-                if device and isinstance(sizes[0], int) and isinstance(sizes[1], int):
-                    reserved[device.pool] += max(0, sizes[0])
-                    cached[device.pool] += max(0, sizes[0] - sizes[1])
-            seen = {device.pool for device in visibility.visible(devices, job.environ)} | reserved.keys()
-            use |= {d.pool: _device_use(job, d, reserved, held) for d in devices if d.pool in seen}
-        stepping = any(peer.steps for peer in job.agents)
+        claims = self._claims.get(job.id, NO_CLAIMS)
+        use |= {d.pool: device_use(job, d, claims, held) for d in devices if d.pool in claims.pools}
         return Job(
-            job.id, job.name, job.pid, job.started, use, reserved, job.fractions, job.save_seconds, stepping
+            job.id,
+            job.name,
+            job.pid,
+            job.started,
+            use,
+            claims.reserved,
+            job.fractions,
+            job.save_seconds,
+            stepping=any(peer.steps for peer in job.agents),
+            owner=job.uid,
+            selector=job.selector.name if job.selector else None,
+            priority=job.selector.priority if job.selector else 0,
+            protected=job.protected,
+            cached=claims.cached,
+            failed_allocations=claims.failed_allocations,
         )
 
 
@@ -103,9 +110,8 @@ def _own_pool(job: LiveJob) -> str:
     return f"job:{job.pid}"
 
 
-def _device_use(job: LiveJob, device: Reading, reserved: Mapping[str, int], held: int | None) -> int | None:
-    """The driver's PIDs may be another namespace's, and torch does not count the context, so the larger stands."""
-    if device.processes is None:
-        return reserved.get(device.pool, held if device.shares_host else None)
-    listed = sum(device.processes.get(pid) or 0 for pid in job.tree.members)
-    return max(listed, reserved.get(device.pool, 0))
+def _with_caches(device: Reading, jobs: Collection[Job]) -> Reading:
+    """The forecast counts caches as free. No job's cache is larger than all that it is seen to hold."""
+    pool = device.pool
+    cached = sum(min(job.cached[pool], job.use[pool] or 0) for job in jobs if pool in job.cached)
+    return replace(device, cached=cached) if cached else device

@@ -1,0 +1,120 @@
+"""devwatch top"""
+
+import contextlib
+import os
+import signal
+import sys
+import termios
+import tty
+from argparse import Namespace
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from rich.console import Console
+from rich.live import Live
+
+from devwatch import limits
+from devwatch.config import settings as configuration
+from devwatch.config.schema import Config
+from devwatch.jobs.client import ask_daemon
+from devwatch.outputs.top import Top
+from devwatch.supervisor.onlooker import Onlooker
+from devwatch.threads import off_loop
+
+SHORTEST_INTERVAL = 0.2  # the daemon limits how often one user may ask
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ALL_LINES = 10_000
+
+
+def main(arguments: Namespace) -> int:
+    config, fractions = configuration.resolve(vars(arguments)).config, limits.read_fractions(os.environ)
+    console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False)
+    once = arguments.once or not sys.stdout.isatty() or console.is_dumb_terminal
+    anyio.run(_print_once if once else _show_live, console, config, fractions)
+    return 0
+
+
+class _Frames:
+    """From the daemon while one answers, else from our own sampling."""
+
+    def __init__(
+        self, tasks: TaskGroup, console: Console, config: Config, fractions: Mapping[str, float]
+    ) -> None:
+        self._tasks, self._console, self._config, self._fractions = tasks, console, config, fractions
+        self._top = Top(unicode=not console.options.ascii_only)
+        self._own: tuple[Onlooker, anyio.CancelScope] | None = None
+
+    async def next(self, height: int) -> Any:
+        board = await off_loop(ask_daemon)
+        if board is None:
+            board, origin = await self._look(), "no daemon: only watching"
+        else:
+            origin = "daemon, dry run" if board["dry_run"] else "daemon"
+            if self._own:
+                self._own[1].cancel()
+                self._own = None
+        self._top.record(board["readings"])
+        return self._top.frame(board, origin, self._console.width, height)
+
+    async def _look(self) -> dict[str, Any]:
+        if self._own is None:
+            onlooker = Onlooker(self._config, self._fractions)
+            self._own = onlooker, await self._tasks.start(onlooker.run)
+        return self._own[0].view()
+
+
+@contextlib.asynccontextmanager
+async def _frames(console: Console, config: Config, fractions: Mapping[str, float]) -> AsyncIterator[_Frames]:
+    async with anyio.create_task_group() as tasks:
+        yield _Frames(tasks, console, config, fractions)
+        tasks.cancel_scope.cancel()
+
+
+async def _print_once(console: Console, config: Config, fractions: Mapping[str, float]) -> None:
+    async with _frames(console, config, fractions) as frames:
+        frame = await frames.next(_ALL_LINES)
+    console.print(frame)
+
+
+async def _show_live(console: Console, config: Config, fractions: Mapping[str, float]) -> None:
+    with anyio.open_signal_receiver(*_ENDINGS, signal.SIGTSTP, signal.SIGWINCH) as signals:
+        async with _frames(console, config, fractions) as frames:
+            while True:
+                with _whole_screen(console) as live:
+                    number: int | None = None
+                    while number in (None, signal.SIGWINCH):
+                        live.update(await frames.next(console.height), refresh=True)
+                        number = await _next_signal(signals, max(config.interval, SHORTEST_INTERVAL))
+                if number != signal.SIGTSTP:
+                    break
+                os.kill(os.getpid(), signal.SIGSTOP)  # now that the shell has its terminal back
+
+
+async def _next_signal(signals: AsyncIterator[signal.Signals], seconds: float) -> int | None:
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_quit_on_q)
+        number = None
+        with anyio.move_on_after(seconds):
+            number = await anext(signals)
+        tasks.cancel_scope.cancel()
+    return number
+
+
+async def _quit_on_q() -> None:
+    while os.isatty(0):
+        await anyio.wait_readable(0)
+        if not (keys := os.read(0, 64)) or b"q" in keys.lower():
+            os.kill(os.getpid(), signal.SIGINT)
+            return
+
+
+@contextlib.contextmanager
+def _whole_screen(console: Console) -> Iterator[Live]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(termios.error))  # the terminal may have been closed
+        if os.isatty(0):
+            stack.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
+            tty.setcbreak(0)
+        yield stack.enter_context(Live(console=console, screen=True, auto_refresh=False))

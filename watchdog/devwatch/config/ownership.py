@@ -1,0 +1,56 @@
+"""A config chooses whom to kill and what to run, so root takes none that another user could have written."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from devwatch.errors import UserError
+
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+_MOST_LINKS = 40  # as in the kernel
+
+
+def refuse_if_others_can_write(path: Path, opened: os.stat_result) -> None:
+    """`opened` describes the file as it was opened, which no later rename can change."""
+    if os.geteuid() != 0 or stat.S_ISCHR(opened.st_mode):
+        return
+    places = [(path, opened)]
+    if stat.S_ISREG(opened.st_mode):  # a pipe, as from <(...), is in no folder
+        places += [(place, place.lstat()) for place in _way_to(path.absolute())]
+    for place, status in places:
+        if fault := _fault(place, status):
+            subject = "it" if place == path else str(place)
+            raise UserError(f"{path}: root takes no config that others can write, and {subject} {fault}")
+
+
+def _fault(place: Path, status: os.stat_result) -> str | None:
+    if str(status.st_uid) not in ("0", os.environ.get("SUDO_UID")):  # who ran sudo is not another
+        return (
+            f"belongs to user {status.st_uid}; fix it with `chown root`, or move the config to /etc/devwatch"
+        )
+    if stat.S_ISLNK(status.st_mode) or not status.st_mode & _OTHERS_WRITE:
+        return None
+    if stat.S_ISDIR(status.st_mode) and (status.st_mode & stat.S_ISVTX or _is_config_map(place)):
+        return None  # in a sticky folder such as /tmp, only its owner can replace a file
+    return f"has mode {stat.S_IMODE(status.st_mode):o}; fix it with `chmod go-w`"
+
+
+def _is_config_map(folder: Path) -> bool:
+    """Kubernetes gives such a volume mode 777, and mounts it read-only."""
+    return bool(os.statvfs(folder).f_flag & os.ST_RDONLY) and (folder / "..data").is_symlink()
+
+
+def _way_to(path: Path) -> Iterator[Path]:
+    """Every folder and link that the kernel passes through to reach the file."""
+    here, ahead, links = Path("/"), list(path.parts), 0
+    while ahead and links <= _MOST_LINKS:
+        step = ahead.pop(0)
+        place = here.parent if step == ".." else here / step
+        yield place
+        if not place.is_symlink():
+            here = place
+        elif place.is_relative_to("/proc") and place.parent.name == "fd":
+            return  # /dev/stdin: the file was opened for us, and may have no name
+        else:
+            ahead[:0], links = place.readlink().parts, links + 1

@@ -1,0 +1,92 @@
+"""Serves /metrics.
+
+prometheus_client's own server gives every client a thread, for as long as it likes. This port is open to all
+of a node's users, so here the clients, their time and their rate are bounded.
+"""
+
+import contextlib
+from collections.abc import Callable
+from importlib import import_module
+
+import anyio
+from anyio.abc import Listener, SocketStream
+
+from devwatch.config.addresses import ListenAddress
+from devwatch.config.schema import Config
+from devwatch.model import Emit
+from devwatch.outputs.metrics import Metrics
+from devwatch.threads import off_loop
+
+MOST_CLIENTS = 32  # the oldest gives way, so idle connections cannot keep a scraper out
+CLIENT_SECONDS = 5.0
+MOST_REQUEST_BYTES = 8192
+REQUESTS_PER_SECOND = 20
+RETRY_SECONDS = 5.0
+_HEAD = "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n"
+
+
+class MetricsServer:
+    def __init__(self, metrics: Metrics, config: Config, emit: Emit) -> None:
+        self._metrics, self._emit = metrics, emit
+        self._address: ListenAddress | None = None
+        self._serving = anyio.CancelScope()
+        self._clients: list[anyio.CancelScope] = []
+        self._pace = anyio.Lock()
+        self.follow(config)
+
+    def follow(self, config: Config) -> None:
+        address = config.metrics.listen if config.metrics else None
+        if address != self._address:
+            self._address = address
+            self._serving.cancel()
+
+    async def run(self) -> None:
+        while True:
+            with anyio.CancelScope() as self._serving:
+                await (self._serve(self._address) if self._address else anyio.sleep_forever())
+
+    async def _serve(self, address: ListenAddress) -> None:
+        """A port that is taken is no reason to leave the jobs unguarded."""
+        library = await off_loop(lambda: import_module("prometheus_client"))
+        complained = False
+        while True:
+            try:
+                async with await _bind(address) as listener:
+                    self._emit("metrics_listening", address=str(address))
+                    await listener.serve(
+                        lambda client: self._attend(client, lambda: library.generate_latest(self._metrics))
+                    )
+            except* (OSError, UnicodeError) as errors:  # a host name that cannot be encoded raises the second
+                if not complained:
+                    complained, detail = True, str(errors.exceptions[0])
+                    self._emit("metrics_unavailable", "error", address=str(address), detail=detail)
+            await anyio.sleep(RETRY_SECONDS)
+
+    async def _attend(self, client: SocketStream, render: Callable[[], bytes]) -> None:
+        if len(self._clients) >= MOST_CLIENTS:
+            self._clients.pop(0).cancel()
+        async with client:
+            with anyio.move_on_after(CLIENT_SECONDS) as visit:
+                self._clients.append(visit)
+                with contextlib.suppress(anyio.BrokenResourceError, anyio.EndOfStream):
+                    await self._answer(client, render)
+            with contextlib.suppress(ValueError):
+                self._clients.remove(visit)
+
+    async def _answer(self, client: SocketStream, render: Callable[[], bytes]) -> None:
+        request = b""
+        while b"\r\n\r\n" not in request:
+            if len(request) >= MOST_REQUEST_BYTES:
+                return
+            request += await client.receive(MOST_REQUEST_BYTES)
+        async with self._pace:
+            await anyio.sleep(1 / REQUESTS_PER_SECOND)
+        found = request.startswith((b"GET /metrics ", b"GET /metrics?"))
+        status, body = ("200 OK", render()) if found else ("404 Not Found", b"Try GET /metrics\n")
+        await client.send(f"{_HEAD.format(status, len(body))}Connection: close\r\n\r\n".encode() + body)
+
+
+async def _bind(address: ListenAddress) -> Listener[SocketStream]:
+    return await anyio.create_tcp_listener(
+        local_host=address.host, local_port=address.port, backlog=MOST_CLIENTS
+    )

@@ -1,0 +1,214 @@
+"""Draws one frame of `devwatch top` from what `board` tells. Colour only repeats what the words say."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from devwatch.outputs.views import job_label, job_state, user_name
+from devwatch.text import format_bytes, format_seconds, printable
+
+View = Mapping[str, Any]
+
+FIXED_LINES = 9  # titles, gaps, and the counts of what is left out
+TREND_FRAMES = 60
+TREND_SPAN = 1 / 50  # of the pool: the least that a trend's full height stands for, so that noise stays flat
+_LEVEL_STYLES = {"warning": "yellow", "error": "red"}
+
+
+class _Glyphs(NamedTuple):
+    used: str
+    free: str
+    heights: str
+
+
+_UNICODE, _ASCII = _Glyphs("━", "┄", "▁▂▃▄▅▆▇█"), _Glyphs("#", ".", "_.-=^")
+
+
+class Top:
+    def __init__(self, *, unicode: bool) -> None:
+        self._glyphs = _UNICODE if unicode else _ASCII
+        self._history: dict[str, deque[int]] = {}
+
+    def record(self, readings: Sequence[View]) -> None:
+        self._history = {
+            r["pool"]: self._history.get(r["pool"], deque(maxlen=TREND_FRAMES)) for r in readings
+        }
+        for reading in readings:
+            if reading["used"] is not None:
+                self._history[reading["pool"]].append(reading["used"])
+
+    def frame(self, board: View, origin: str, width: int, height: int) -> RenderableType:
+        troubles = [rule for rule in board["rules"] if rule["state"] != "clear"]
+        wanted = [len(board["readings"]), len(troubles), len(board["jobs"]), len(board["events"])]
+        pools, rules, jobs, events = _share_out(height - FIXED_LINES, wanted)
+        return Group(
+            _title(origin, width),
+            Text(),
+            self._pools(board["readings"], troubles, pools, width),
+            *(_trouble(rule) for rule in troubles[:rules]),
+            Text(),
+            _jobs(board, jobs, width),
+            Text(),
+            Text("RECENT EVENTS", "bold"),
+            *(_event(event) for event in reversed(board["events"][-events:] if events else [])),
+        )
+
+    def _pools(self, readings: Sequence[View], troubles: Sequence[View], rows: int, width: int) -> Group:
+        spare = max(width - 52, 6)
+        bar, trend = spare - min(spare // 2, TREND_FRAMES), min(spare // 2, TREND_FRAMES)
+        table = _table(
+            Column("POOL", width=9),
+            Column("USED", width=bar),
+            Column("", width=4, justify="right"),
+            *(Column(title, width=10, justify="right") for title in ("FREE", "TOTAL")),
+            Column("TREND", width=trend),
+            Column("TIME LEFT", width=9, justify="right"),
+        )
+        troubled = {rule["pool"] for rule in troubles}
+        shown = _most_pressing(readings, troubled, rows)
+        notes = []
+        for reading in shown:
+            name, used, total = _pool_name(reading, readings), reading["used"], reading["total"]
+            if used is None or not total:
+                notes.append(_plain(f"{name:<9} unknown: {reading.get('reason')}", "yellow"))
+                continue
+            left = reading.get("seconds_left")
+            style = "red" if reading["pool"] in troubled else "yellow" if left is not None else "green"
+            filled = min(bar, round(bar * used / total))
+            table.add_row(
+                _plain(name),
+                Text.assemble(
+                    (self._glyphs.used * filled, style), (self._glyphs.free * (bar - filled), "dim")
+                ),
+                f"{used / total:.0%}",
+                format_bytes(reading["free"]),
+                format_bytes(total),
+                Text(self._trend(reading["pool"], total, trend), "cyan"),
+                Text("-", "dim") if left is None else Text(format_seconds(left), style),
+            )
+        if len(shown) < len(readings):
+            notes.append(_plain(f"and {len(readings) - len(shown)} pools with more room", "dim"))
+        return Group(table, *notes)
+
+    def _trend(self, pool: str, total: int, width: int) -> str:
+        values, heights = list(self._history.get(pool, ()))[-width:], self._glyphs.heights
+        lowest = min(values, default=0)
+        span = max(max(values, default=0) - lowest, total * TREND_SPAN)
+        return "".join(heights[round((value - lowest) / span * (len(heights) - 1))] for value in values)
+
+
+def _title(origin: str, width: int) -> Text:
+    title = Text.assemble(
+        ("devwatch", "bold"), " on ", _plain(os.uname().nodename[:20]), "  ", (origin, "dim")
+    )
+    title.truncate(max(width - 9, 0), overflow="crop", pad=True)
+    return title.append(f" {time.strftime('%H:%M:%S')}")
+
+
+def _jobs(board: View, rows: int, width: int) -> Group:
+    jobs, notes = board["jobs"][:rows], []
+    others_width = max(width - 80, 0) * 2 // 3 + 19
+    table = _table(
+        Column("JOB", width=max(width - others_width - 39, 8)),
+        Column("PID", width=7, justify="right"),
+        Column("USER", width=8),
+        Column("STATE", width=9),
+        Column("HOST", width=10, justify="right"),
+        Column("OTHER POOLS", width=others_width),
+    )
+    for job in jobs:
+        use = job["use"]
+        sources = [*(source for source in use if ":" in source), "shm"]  # a cgroup's figure is the host's
+        others = [f"{source} {format_bytes(use[source])}" for source in sources if use.get(source)]
+        table.add_row(
+            _plain(job_label(job)),
+            str(job["pid"]),
+            _plain(user_name(job["uid"])),
+            Text(job_state(job), "bold yellow" if job["activity"] else ""),
+            "unknown" if use.get("host") is None else format_bytes(use["host"]),
+            _fit(others, others_width) or "-",
+        )
+    if unshown := len(board["jobs"]) - len(jobs) + board["other_jobs"]:
+        notes.append(_plain(f"and {unshown} other {'job' if unshown == 1 else 'jobs'}", "dim"))
+    elif not jobs:
+        notes.append(_plain("none", "dim"))
+    return Group(table, *notes)
+
+
+def _fit(uses: Sequence[str], width: int) -> str:
+    """As many as fit, and a count of the rest."""
+    for count in range(len(uses), 0, -1):
+        text = ", ".join(uses[:count]) + (f" +{len(uses) - count}" if uses[count:] else "")
+        if len(text) <= width or count == 1:
+            return text
+    return ""
+
+
+def _trouble(rule: View) -> Text:
+    style = "red" if rule["state"] == "active" else "yellow"
+    return _plain(f"! {rule['source']}: {rule['rule']} ({rule['state']})", style)
+
+
+def _event(event: View) -> Text:
+    name = event["event"]
+    words = [f"{event.get('action')} {event.get('outcome')}" if name == "action_finished" else name]
+    if "job" in event:
+        words.append(f"{event['job']}[{event.get('pid')}]")
+    if name.startswith("rule_"):
+        words.append(f'"{event.get("rule")}"')
+    words += [
+        str(event[key]) for key in ("source", "consumer", "path", "detail", "error", "reason") if key in event
+    ]
+    if event.get("freed_bytes"):
+        words.append(f"freed {format_bytes(event['freed_bytes'])}")
+    line = _plain(time.strftime("%H:%M:%S  ", time.localtime(event["timestamp"])), "dim")
+    return line + _plain(
+        "  ".join([words[0].replace("_", " "), *words[1:]]), _LEVEL_STYLES.get(event["level"], "")
+    )
+
+
+def _pool_name(reading: View, readings: Sequence[View]) -> str:
+    """Where there are several cgroups, the end of the path tells them apart."""
+    if reading["source"] == "cgroup" and sum(other["source"] == "cgroup" for other in readings) > 1:
+        return (
+            str(reading["pool"]).removesuffix(".scope").removesuffix(".service").removesuffix(".slice")[-9:]
+        )
+    return str(reading["source"])
+
+
+def _most_pressing(readings: Sequence[View], troubled: set[str], rows: int) -> list[View]:
+    def calm(reading: View) -> tuple[bool, float]:
+        is_pressing = reading["pool"] in troubled or reading["source"] == "host"
+        return not is_pressing, (reading["free"] or 0) / (reading["total"] or 1)
+
+    chosen = sorted(readings, key=calm)[:rows]
+    return [reading for reading in readings if reading in chosen]
+
+
+def _share_out(lines: int, wanted: Iterable[int]) -> list[int]:
+    """A line to each section in turn, two to all but the last, until the screen is full."""
+    wants = list(wanted)
+    given = [0] * len(wants)
+    while lines > 0 and given != wants:
+        for section, want in enumerate(wants):
+            more = min(want - given[section], 1 if section == len(wants) - 1 else 2, lines)
+            given[section] += more
+            lines -= more
+    return given
+
+
+def _table(*columns: Column) -> Table:
+    for column in columns:
+        column.no_wrap, column.overflow = True, "crop"
+    return Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="bold")
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Other people's words: neither markup nor escape sequences, and one line at most."""
+    return Text.assemble((printable(text), style), no_wrap=True, overflow="crop")
