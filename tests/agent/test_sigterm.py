@@ -108,3 +108,16 @@ def test_a_job_that_ends_first_still_gets_the_signal_and_its_children_die_of_it(
     assert running.wait() == -signal.SIGTERM
     assert "child ended with -15" in running.stdout
     assert len(supervisor.checkpoints()) == 1
+
+
+def test_a_fault_in_the_agent_does_not_swallow_the_signal(job, supervisor):
+    running = job(TRAIN + """
+        checkpointer = sys.modules["devwatch.agent.checkpoint.checkpointer"]
+        checkpointer.SIGTERM_PATIENCE_SECONDS, checkpointer.Moment = 0.3, None
+        take_step()
+        time.sleep(600)
+    """, save_on_sigterm=True)  # fmt: skip
+    running.wait_for_output("1 ")
+    terminate(supervisor)
+    assert running.wait() == -signal.SIGTERM
+    assert "an internal error" in supervisor.wait_for("checkpoint_warning")["detail"]

@@ -29,12 +29,21 @@ from devwatch.model import Level, Result
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
 STATE_SECONDS = 1.0
+DAEMON_STEPS_SECONDS = 10.0  # a daemon with many jobs would spend its time on their step counts
 STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
+
+
+def _take_census() -> Result:
+    from devwatch.agent import census  # a healthy job never loads it
+
+    return census.take(give_way=lambda: _agent is not None and _agent.checkpointer.is_wanted())
+
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
     "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
     "empty_cache": Work(caches.empty_cache, caches.empty_cache_while_idle),
+    "census": Work(_take_census, _take_census),
 }
 
 
@@ -48,7 +57,9 @@ class Agent:
         self._queue = WorkQueue()
         self._forward = ForwardWatch(lambda _module: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
-        self._report_due = 0.0
+        self._report_due = self._steps_due = 0.0
+        self._steps_seconds = STATE_SECONDS if own_wrapper else DAEMON_STEPS_SECONDS
+        self._steps_told = 0
         self._has_stepped = False
 
     def after_step(self, optimizer: Any) -> None:
@@ -97,9 +108,12 @@ class Agent:
             self._report_state()
 
     def _report_state(self) -> None:
-        self._report_due = time.monotonic() + STATE_SECONDS
+        now = time.monotonic()
+        self._report_due = now + STATE_SECONDS
+        if now >= self._steps_due or not self._steps_told:
+            self._steps_told, self._steps_due = steps.taken, now + self._steps_seconds
         state = {
-            "steps": steps.taken,
+            "steps": self._steps_told,
             "state_bytes": self.checkpointer.state_bytes or None,
             "devices": devices.figures() if _torch_is_ready else [],
         }

@@ -123,7 +123,7 @@ class Checkpointer:
     def at_exit(self) -> None:
         """A SIGTERM that was put off must still arrive."""
         if self._sigterm_at is not None:
-            self.guard(self._save_midway, [], "the job was ending")
+            self.guard(self._stop_putting_off, [], "the job was ending")
 
     def abandon_after_fork(self) -> None:
         self._unasked, self._sigterm_at = False, None
@@ -156,7 +156,13 @@ class Checkpointer:
             else:
                 self._release_signals()
         elif self._save is None and self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
-            self.guard(self._save_midway, stack(), "no step boundary came soon after SIGTERM")
+            self.guard(self._stop_putting_off, stack(), "no step boundary came soon after SIGTERM")
+
+    def _stop_putting_off(self, frames: list[FrameType], reason: str) -> None:
+        try:
+            self._save_midway(frames, reason)
+        finally:
+            self._sigterm_at = None  # whatever went wrong, the signal must arrive
 
     def _on_crash(self, error: BaseException) -> None:
         cause = memory_cause(error)
