@@ -16,13 +16,12 @@ from devwatch.model import Result
 EXIT_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
 WRAPPER_SECONDS = 0.5
 ASSUMED_HANDLER_SECONDS = 2.5  # how long a script's own save is taken to need
-NOT_SELECTED = "the job only announced itself; select it with [[job]] to let devwatch signal it"
 
 
 async def refusal(situation: Situation, job: LiveJob, *, urgent: bool = False) -> str | None:
     """Why the job may not be ended. The caller must act on None before it next awaits."""
     objection = await situation.objection(job, urgent) if job.may_signal else None
-    return objection if job.may_signal else NOT_SELECTED
+    return objection if job.may_signal else job.no_signal_reason
 
 
 def note_ending_signal(job: LiveJob) -> None:

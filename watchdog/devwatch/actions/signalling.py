@@ -11,7 +11,7 @@ from devwatch.model import Result
 
 async def send(action: Signal, situation: Situation, job: LiveJob) -> Result:
     if not job.may_signal:
-        return Result("skipped", ending.NOT_SELECTED)
+        return Result("skipped", job.no_signal_reason)
     if action.to != "main":
         await job.tree.rescan()
     number, warning = action.signal.number, None

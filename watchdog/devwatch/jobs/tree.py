@@ -22,8 +22,8 @@ class Tree:
 
     def refresh(self) -> list[psutil.Process]:
         """Catches up with the table's last scan, and returns the new members."""
-        for pid in self.members.keys() - self._table.parents.keys():
-            if not self.members[pid].is_running():
+        for pid, member in list(self.members.items()):
+            if pid not in self._table.parents and not member.is_running():
                 del self.members[pid]
         joined: list[psutil.Process] = []
         unvisited = list(self.members.values())
