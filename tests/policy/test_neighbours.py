@@ -92,6 +92,12 @@ def test_a_rule_that_names_jobs_concerns_no_others():
     assert culprit(*rates, rule=STOP + 'jobs = ["serving"]') == "leak"
 
 
+def test_a_rule_for_training_jobs_waits_for_the_first_step():
+    rule = STOP + "while_training = true"
+    assert first_firing([(job("loading"), 100)], rule)[1] is None
+    assert culprit((job("training", stepping=True), 100), rule=rule) == "training"
+
+
 def test_a_script_cannot_take_a_tables_name():
     assert first_firing([(job("batch", selector=None), 100)], STOP + 'jobs = ["batch"]')[1] is None
 

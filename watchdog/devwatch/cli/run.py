@@ -17,10 +17,11 @@ from devwatch.supervisor.daemon import run_daemon
 def main(arguments: Namespace) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)  # until the loop takes it over
     settings, fractions = configuration.resolve(vars(arguments)), limits.read_fractions(os.environ)
+    _, output_dir = configuration.choose("output_dir", vars(arguments))
     with daemon_socket(Path(arguments.socket or protocol.daemon_addresses()[0])) as listener:
         log = EventLog(settings.config, configuration.open_log_file(vars(arguments)))
         try:
-            anyio.run(run_daemon, settings, fractions, listener, log)
+            anyio.run(run_daemon, settings, fractions, listener, log, output_dir)
         finally:
             log.close()
     return 0

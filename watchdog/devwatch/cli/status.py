@@ -57,7 +57,7 @@ def _as_text(status: dict[str, Any]) -> str:
 def _jobs(jobs: list[dict[str, Any]], others: int) -> Iterator[str]:
     yield f"{'job':<24} {'PID':>7}  {'user':<10} {'state':<9}  memory"
     for job in jobs:
-        use = ", ".join(f"{source} {_size(amount)}" for source, amount in job["use"].items())
+        use = ", ".join(f"{source} {_size(amount)}" for source, amount in job["use"].items() if amount != 0)
         yield f"{job_label(job):<24} {job['pid']:>7}  {user_name(job['uid']):<10} {job_state(job):<9}  {use}"
     if others or not jobs:
         yield f"({others} not shown)" if others else "(none)"

@@ -1,6 +1,7 @@
 """devwatch top"""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -30,6 +31,8 @@ _ALL_LINES = 10_000
 
 def main(arguments: Namespace) -> int:
     config, fractions = configuration.resolve(vars(arguments)).config, limits.read_fractions(os.environ)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a job's name may be beyond the terminal's encoding
     console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False)
     once = arguments.once or not sys.stdout.isatty() or console.is_dumb_terminal
     anyio.run(_print_once if once else _show_live, console, config, fractions)
@@ -85,6 +88,8 @@ async def _show_live(console: Console, config: Config, fractions: Mapping[str, f
                 with _whole_screen(console) as live:
                     number: int | None = None
                     while number in (None, signal.SIGWINCH):
+                        width, height = os.get_terminal_size(1)  # rich would prefer a stale $COLUMNS
+                        console.size = width or 80, height or 24
                         live.update(await frames.next(console.height), refresh=True)
                         number = await _next_signal(signals, max(config.interval, SHORTEST_INTERVAL))
                 if number != signal.SIGTSTP:

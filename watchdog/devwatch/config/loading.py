@@ -85,8 +85,13 @@ def _document(content: bytes) -> dict[str, Any]:
 
 def _show_line(lines: list[str], complaint: str) -> str:
     _, found, place = complaint.rpartition("(at line ")
-    line = lines[int(place.partition(",")[0]) - 1].strip() if found else lines[-1].strip()
-    if any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
+    whole = lines[int(place.partition(",")[0]) - 1] if found else lines[-1]
+    line = whole.strip()
+    if "\r" in line:
+        hint = "; its lines end in CR alone"
+    elif "\u00a0" in whole:
+        hint = "; it has a no-break space"
+    elif any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
         hint = "; use straight quotes"
     elif "\\" in line:
         hint = "; a pattern with backslashes goes in 'single quotes'"

@@ -81,6 +81,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     pressure_above: Percent | None = None
     exhausted_within: Seconds | None = None
     neighbour_failing: bool = False
+    while_training: bool = False  # only jobs that have taken an optimizer step
     on_signal: SignalName | None = None
     count_reclaimable: bool = False
     hold: Seconds = field(name="for", default=Seconds(0))

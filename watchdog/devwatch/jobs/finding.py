@@ -36,6 +36,7 @@ class Finder:
         self._table = table
         self._protecting = [selector for selector in selectors if selector.protect]
         self._unexamined: list[int] = []
+        self._searched_at = 0.0
         self._examining: int | None = None
         self._unreadable: set[int] = set()
 
@@ -53,7 +54,8 @@ class Finder:
         return None
 
     def _candidates(self, *, hurried: bool) -> set[int]:
-        first_seen, now = self._table.first_seen, time.monotonic()
+        first_seen, young_since = self._table.first_seen, self._searched_at - YOUNG_SECONDS
+        self._searched_at = time.monotonic()
         self._unreadable = {pid for pid in self._unreadable if pid in first_seen}
         if not self.has_searched:
             return first_seen.keys() - self._unreadable
@@ -62,7 +64,7 @@ class Finder:
         chosen = set(self._unexamined[-count:])
         del self._unexamined[-count:]
         for pid in reversed(first_seen):
-            if now - first_seen[pid] > YOUNG_SECONDS:
+            if first_seen[pid] < young_since:
                 break
             chosen.add(pid)
         return chosen - self._unreadable

@@ -1,6 +1,7 @@
 """The roster of `run`: jobs that [[job]] selects, which may be signalled, and jobs that announce themselves."""
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from devwatch.model import Emit
 from devwatch.sources import visibility
 from devwatch.threads import off_loop
 
+# The share of one core that the census may take. It binds only where there are thousands of processes.
+CALM_DUTY, BUSY_DUTY = 0.003, 0.1
+LONGEST_CALM_SECONDS = 5.0
 CONFIRMED_PER_CENSUS = 8  # jobs that look alive, asked whether their PID is still theirs
 LONGEST_VARIABLE = 4096
 # All that a job may put in the daemon's log.
@@ -38,6 +42,7 @@ class FoundJobs(Roster):
         self._peers: dict[Peer, psutil.Process] = {}  # with the process that each speaks for
         self._unconfirmed: list[str] = []
         self._unreadable: set[psutil.Process] = set()
+        self._counted_at = self._census_cost = 0.0
 
     def select(self, selectors: Sequence[Selector]) -> None:
         if selectors != self._finder.selectors:
@@ -78,13 +83,29 @@ class FoundJobs(Roster):
             self._emit(report.event, job=job.name, pid=self._peers[peer].pid, **fields)
 
     async def _take_census(self) -> None:
-        if self._finder.selectors or self._peers or self.jobs:
+        rest = min(self._census_cost / CALM_DUTY, LONGEST_CALM_SECONDS)
+        is_due = anyio.current_time() - self._counted_at >= rest or self._has_news()
+        if is_due and (self._finder.selectors or self._peers or self.jobs):
+            # However often users announce jobs.
+            await anyio.sleep_until(self._counted_at + min(self._census_cost / BUSY_DUTY, rest))
+            began = time.thread_time()
             await self._table.scan()
             self._drop_exited()
+            self._census_cost = time.thread_time() - began if self.counted.is_set() else 0.0
+            self._counted_at = anyio.current_time()
             await self._find_selected()
             await self._seat_peers()
             self._release_unwanted()
         self.counted.set()
+
+    def _has_news(self) -> bool:
+        jobs = self.jobs.values()
+        return (
+            self._hurried
+            or not self._finder.has_searched
+            or len(self._peers) != sum(len(job.agents) for job in jobs)
+            or any(job.pid not in job.memory.by_process for job in jobs)
+        )
 
     def _drop_exited(self) -> None:
         self._unconfirmed = self._unconfirmed or list(self.jobs)

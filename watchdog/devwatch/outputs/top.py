@@ -205,10 +205,10 @@ def _share_out(lines: int, wanted: Iterable[int]) -> list[int]:
 
 def _table(*columns: Column) -> Table:
     for column in columns:
-        column.no_wrap, column.overflow = True, "crop"
+        column.no_wrap, column.overflow = True, "ellipsis"
     return Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="bold")
 
 
 def _plain(text: str, style: str = "") -> Text:
     """Other people's words: neither markup nor escape sequences, and one line at most."""
-    return Text.assemble((printable(text), style), no_wrap=True, overflow="crop")
+    return Text.assemble((printable(text), style), no_wrap=True, overflow="ellipsis")

@@ -29,6 +29,8 @@ class Pool(NamedTuple):
     failed_at: Mapping[str, float] = MappingProxyType({})  # by job, for allocations that failed just now
 
     def fraction(self, job: Job | None) -> float | None:
+        if not (self.fractions or (job and job.fractions)):
+            return None  # the usual case, and this is asked of every job at every sample
         own = job and limits.fraction_for(self.reading.kind, job.fractions)
         return own or limits.fraction_for(self.reading.kind, self.fractions)
 
@@ -89,7 +91,7 @@ def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool
             return None
     if forecast and rule.exhausted_within is not None and pool.seconds_left is None:
         return None
-    jobs = [job for job in pool.jobs if job.selector in rule.jobs] if rule.jobs else list(pool.jobs)
+    jobs = _covered(rule, pool.jobs)
     if forecast and rule.exhausted_within is not None and not _time_is_short(rule, pool, None, loosely):
         # With a suspect, only its save counts. Otherwise a job with a long save concerns just itself.
         jobs = [job for job in jobs if _time_is_short(rule, pool, pool.suspect or job, loosely)]
@@ -98,7 +100,7 @@ def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool
     if rule.neighbour_failing and not (jobs := [job for job in jobs if _could_help_neighbour(job, pool)]):
         return None
     found = _over_limits(rule, pool, jobs, watch.margin if loosely else 0)
-    return found if found or rule.jobs is None else None
+    return found if found or not (rule.jobs or rule.while_training) else None
 
 
 def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
@@ -107,6 +109,11 @@ def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
     if watch.line is not None and watch.room(pool) + held < watch.line:
         return False
     return not watch.rule.over_limit or (pool.left_under_limit(culprit) or 0) + held > 0
+
+
+def _covered(rule: Rule, jobs: Sequence[Job]) -> list[Job]:
+    named = [job for job in jobs if job.selector in rule.jobs] if rule.jobs else list(jobs)
+    return [job for job in named if job.stepping] if rule.while_training else named
 
 
 def _time_is_short(rule: Rule, pool: Pool, saver: Job | None, loosely: bool) -> bool:

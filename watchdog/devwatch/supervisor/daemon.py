@@ -15,17 +15,22 @@ from devwatch.outputs.board import Board
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.systemd import Notifier
 from devwatch.supervisor.core import supervising
+from devwatch.supervisor.daemon_incidents import DaemonIncidents
 
 
 async def run_daemon(
-    settings: Settings, fractions: Mapping[str, float], listener: socket.socket, log: EventLog
+    settings: Settings,
+    fractions: Mapping[str, float],
+    listener: socket.socket,
+    log: EventLog,
+    output_dir: str | None,
 ) -> None:
     roster, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
     board = Board(roster)
     log.listeners.append(board.hear)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with supervising(settings, fractions, roster, listener, log, whole_machine=True) as supervisor:
-            monitor = supervisor.monitor
+            monitor, incidents = supervisor.monitor, DaemonIncidents(supervisor, output_dir)
             monitor.longest_gap = systemd.ping_seconds
             monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
             monitor.observers.append(board.observe)
@@ -50,4 +55,5 @@ async def run_daemon(
                 if watcher:
                     supervisor.tasks.start_soon(watcher.reload)
             systemd.send("STOPPING=1")
+            await incidents.finish()
     log.emit("stopped")

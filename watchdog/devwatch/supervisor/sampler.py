@@ -13,7 +13,7 @@ from devwatch.supervisor.claims import NO_CLAIMS, Claims, claims_of, device_use
 from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
-CALM_DUTY, HURRIED_DUTY = 0.005, 0.2
+CALM_DUTY, HURRIED_DUTY = 0.003, 0.2
 
 
 class Sampler:

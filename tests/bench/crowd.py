@@ -1,0 +1,104 @@
+"""What the daemon costs on a crowded node: `python -m tests.bench.crowd`.
+
+5,000 idle processes, and 100 jobs with the real agent, which a [[job]] table selects too. No rule can end one.
+"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import DEVWATCH, MiB, wait_until, write
+from tests.support.jobs import selecting, unique_name
+from tests.support.node import fetch, free_port
+
+# One interpreter forks them all. Each counts steps as a trainer's agent does, with no torch to load.
+JOBS = """
+import os, sys, time, devwatch
+from devwatch.agent import runtime, steps
+for _ in range(int(sys.argv[1])):
+    if not os.fork():
+        devwatch.attach()
+        while True:
+            steps.steps.taken += 1
+            time.sleep(1)
+"""
+IDLERS = 'i=0; while [ $i -lt "$1" ]; do sleep 900 & i=$((i+1)); done; echo ready; wait'
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--processes", type=int, default=5000)
+    parser.add_argument("--jobs", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=30)
+    options = parser.parse_args()
+    with crowded_node(options.processes, options.jobs) as (daemon, port):
+        for name, figure in measure(daemon, port, options.seconds).items():
+            print(f"{name}: {figure:.4g}")
+
+
+@contextlib.contextmanager
+def crowded_node(processes, jobs):
+    with contextlib.ExitStack() as stack:
+        folder, name, port = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            unique_name(),
+            free_port(),
+        )
+        environ = os.environ | {"DEVWATCH_SOCKET": str(folder / "daemon.sock")}
+
+        def start(*argv, **options):
+            process = subprocess.Popen(
+                map(str, argv), cwd=folder, env=environ, start_new_session=True, **options
+            )
+            stack.enter_context(process)
+            stack.callback(os.killpg, process.pid, 9)
+            return process
+
+        start("sh", "-c", IDLERS, "sh", processes, stdout=subprocess.PIPE).stdout.readline()
+        os.waitid(os.P_PID, start(sys.executable, "-c", JOBS, jobs, name).pid, os.WEXITED | os.WNOWAIT)
+        tables = selecting(name).replace("python.* ", "(?s)python.* ")
+        config = write(folder / "watch.toml", f'log_level = "warning"\n[metrics]\nlisten = {port}\n{tables}')
+        daemon = start(*DEVWATCH, "run", "--config", config)
+        wait_until(lambda: time.sleep(1) or scrape(port).get("devwatch_jobs") == jobs, "every job")
+        yield psutil.Process(daemon.pid), port
+
+
+def scrape(port):
+    """Each metric summed over its labels, and each histogram bucket by its bound."""
+    totals = {}
+    with contextlib.suppress(OSError):
+        for family in text_string_to_metric_families(fetch(port)):
+            for sample in family.samples:
+                key = sample.labels.get("le", sample.name)
+                totals[key] = totals.get(key, 0) + sample.value
+    return totals
+
+
+def measure(daemon, port, seconds):
+    time.sleep(5)  # the newcomers are looked at again while they are young
+    before, cpu, began = scrape(port), sum(daemon.cpu_times()[:2]), time.monotonic()
+    time.sleep(seconds)
+    cpu, elapsed, after = sum(daemon.cpu_times()[:2]) - cpu, time.monotonic() - began, scrape(port)
+    grown = {key: after[key] - before[key] for key in before.keys() & after.keys()}
+    samples = grown["devwatch_loop_lag_seconds_count"]
+    return {
+        "processes": len(psutil.pids()),
+        "jobs": after["devwatch_jobs"],
+        "percent of a core": 100 * cpu / elapsed,
+        "resident MiB": daemon.memory_info().rss / MiB,
+        "samples a second": samples / elapsed,
+        "mean lag in ms": 1000 * grown["devwatch_loop_lag_seconds_sum"] / samples,
+        "samples over 25 ms late": samples - grown["0.025"],
+    }
+
+
+if __name__ == "__main__":
+    main()

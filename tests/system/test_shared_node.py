@@ -1,0 +1,79 @@
+"""Real accounts under real systemd: the service's default rules across users, and a user's own unit."""
+
+import json
+
+import pytest
+
+from tests.system.scenarios import HOG, SAVES
+
+CONFIG = "/etc/devwatch/watch.toml"
+ATTACHED = "/opt/devwatch/bin/python -c 'import devwatch, time; devwatch.attach(); time.sleep(3600)'"
+
+
+@pytest.fixture
+def node(guest):
+    guest.run(
+        "useradd -m alice; useradd -m bob; install -m 644 hog.py /home/alice; install -m 644 hog.py /home/bob"
+    )
+    yield guest
+    guest.attempt(
+        f"""
+        systemctl stop 'job-*' devwatch || true; systemctl reset-failed; loginctl disable-linger alice
+        systemctl stop user@$(id -u alice); userdel -rf alice; userdel -rf bob; rm -f {CONFIG}
+        """
+    )
+
+
+def start_job(guest, user, name, command, options=""):
+    guest.run(f"systemd-run --quiet --unit=job-{name} --uid={user} -p WorkingDirectory=~ {options} {command}")
+    return int(guest.run(f"systemctl show --value -p MainPID job-{name}"))
+
+
+def jobs_seen_by(guest, user):
+    return {
+        job["pid"] for job in json.loads(guest.run(f"runuser -u {user} -- devwatch status --json"))["jobs"]
+    }
+
+
+def wait_until_seen(guest, user, pid):
+    guest.wait_until(f"runuser -u {user} -- devwatch status | grep -w {pid}")
+
+
+def test_the_service_stops_one_users_leak_and_keeps_every_job_across_its_own_death(node):
+    node.run("devwatch service install; systemctl daemon-reload")
+    node.write(CONFIG, '[[job]]\nname = "hogs"\ncommand = "python3 hog.py"\n')
+    node.run("systemctl start devwatch")
+    steady = start_job(node, "alice", "steady", f"{HOG} --start 250 --stay 3600")
+    attached = start_job(node, "bob", "attached", ATTACHED, "-p TemporaryFileSystem=/dev/shm:size=32M")
+    for _ in range(2):
+        wait_until_seen(node, "alice", steady)
+        wait_until_seen(node, "bob", attached)
+        assert (jobs_seen_by(node, "alice"), jobs_seen_by(node, "bob")) == ({steady}, {attached})
+        assert "32.0 MiB" in node.run("runuser -u bob -- devwatch top --once")
+        assert "32.0 MiB" not in node.run("runuser -u alice -- devwatch top --once")
+        node.run("systemctl kill -s KILL devwatch")
+
+    wait_until_seen(node, "alice", steady)
+    kills = node.oom_kills()
+    start_job(node, "bob", "leak", f"{HOG} {SAVES} --take 2000 --rate 15")
+    node.wait_until("! systemctl is-active job-leak")
+    assert "saved" in node.run("journalctl --sync; journalctl -o cat -u job-leak"), node.run(
+        "journalctl -u devwatch"
+    )
+    assert node.oom_kills() == kills
+    node.run("systemctl is-active job-steady; systemctl is-active job-attached")
+
+
+def test_a_user_runs_a_daemon_of_their_own_as_a_user_unit(node):
+    node.run("loginctl enable-linger alice; systemctl start user@$(id -u alice)")
+    alice = "runuser -u alice -- env XDG_RUNTIME_DIR=/run/user/$(id -u alice)"
+    node.run(f"cd /; {alice} devwatch service install --user")
+    node.write("/home/alice/.config/devwatch/watch.toml", '[[job]]\nuser = "alice"\nunit = "leak"\n')
+    node.run(f"{alice} systemctl --user daemon-reload; {alice} systemctl --user enable --now devwatch")
+    node.run(f"{alice} systemctl --user reload devwatch")
+
+    kills = node.oom_kills()
+    leak = f"--wait --pipe --unit=leak -p MemoryMax=300M {HOG} {SAVES} --take 2000 --rate 15"
+    assert "saved" in node.run(f"{alice} systemd-run --user {leak} | cat")
+    assert node.oom_kills() == kills
+    assert json.loads(node.run(f"cd /; {alice} devwatch status --json"))["daemon"]
