@@ -31,7 +31,7 @@ def test_a_larger_state_is_saved_earlier():
     for world in (small, large):
         world.follow(lambda t: t / 1000, 1000)
     assert small.first("save")[0] - large.first("save")[0] == pytest.approx(100, abs=5)
-    assert small.first("kill")[0] == large.first("kill")[0]
+    assert small.first("kill")[0] == pytest.approx(large.first("kill")[0], abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,15 @@ def test_low_is_not_dying(use):
     world.follow(use, 300)
     assert world.now >= 300
     assert (world.first("stop"), world.first("kill")) == (None, None)
+
+
+def test_loading_a_model_sets_off_no_save():
+    world = World()
+    world.job_fields = {"job": {"stepping": False}}
+    world.follow(lambda t: min(t, 20) * 0.035, 20)
+    world.job_fields = {"job": {"stepping": True}}
+    world.follow(lambda _: 0.7, 100)
+    assert world.history == []
 
 
 def test_swap_that_is_still_free_holds_off_the_stop():

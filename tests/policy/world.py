@@ -48,6 +48,7 @@ class World:
 
     def follow(self, job_use, seconds, others=lambda _: 0):
         """Samples at the policy's own pace until the time is up or the pool is empty. Shares are of the total."""
+        self.job_fields.setdefault("job", {}).setdefault("stepping", True)
         while self.now < seconds:
             gap = pacing.next_gap(self.state, self.now, self.config.interval)
             own, rest = job_use(self.now + gap) * self.total, others(self.now + gap) * self.total
