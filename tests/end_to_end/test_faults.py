@@ -17,7 +17,8 @@ LEAK = ("--limit", "200MiB", "--", *hog("--take", 400, "--rate", 50, "--on-term"
 
 
 def always(actions, name="test", cooldown="1h"):
-    return f'[[rule]]\nname = "{name}"\nwatch = "host"\nfree_below = "100%"\ncooldown = "{cooldown}"\nactions = {actions}\n'
+    condition = 'watch = "host"\nfree_below = "100%"'
+    return f'[[rule]]\nname = "{name}"\n{condition}\ncooldown = "{cooldown}"\nactions = {actions}\n'
 
 
 def holdings(pid):
@@ -234,7 +235,12 @@ def test_a_clock_jump_changes_nothing(devwatch, start, tmp_path):
     name = unique_name()
     job = start(*hog(name=name))
     pids_of(job)
-    leaping = "import itertools, sys, time; time.time = itertools.count(time.time(), 86400).__next__; from devwatch import cli; cli.main()"
+    leaping = """if True:
+        import itertools, time
+        time.time = itertools.count(time.time(), 86400).__next__
+        from devwatch import cli
+        cli.main()
+    """
     rules = always('["log"]', "once") + always('["log"]', "beat", "50ms")
     path = write(tmp_path / "watch.toml", f"interval = 0.05\n{selecting(name)}{rules}")
     daemon = start(

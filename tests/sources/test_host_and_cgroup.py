@@ -9,7 +9,10 @@ from devwatch.sources.host import Host
 from tests.support import GiB, write
 
 V2_MOUNT = "30 24 0:27 {root} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
-HYBRID_MOUNTS = "31 30 0:28 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n43 30 0:40 {root} /sys/fs/cgroup/memory rw shared:19 - cgroup cgroup rw,memory\n"
+HYBRID_MOUNTS = (
+    "31 30 0:28 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n"
+    "43 30 0:40 {root} /sys/fs/cgroup/memory rw shared:19 - cgroup cgroup rw,memory\n"
+)
 V1_NO_LIMIT = 9223372036854771712
 
 

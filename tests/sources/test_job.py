@@ -33,7 +33,13 @@ def test_growth_shows_between_measurements(start, tmp_path):
 
 def test_a_mapped_data_set_is_not_held(start, tmp_path):
     (tmp_path / "data").write_bytes(b"x" * 100 * MiB)
-    source = "import mmap, time\nm = mmap.mmap((f := open('data', 'r+b')).fileno(), 0)\nm.find(b'y')\nprint('read')\ntime.sleep(600)"
+    source = """
+        import mmap, os, time
+        data = mmap.mmap(os.open("data", os.O_RDWR), 0)
+        data.find(b"y")
+        print("read")
+        time.sleep(600)
+    """
     job = start(sys.executable, write(tmp_path / "job.py", source))
     job.wait_for_output("read")
     assert measured([job.pid]).estimate([job.pid]) < 20 * MiB

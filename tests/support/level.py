@@ -20,10 +20,10 @@ def used():
 
 
 limit, at_start, began, kept = int((folder / "memory.max").read_text()), used(), time.monotonic(), []
-wanted = (share * limit - at_start) / CHUNK / 1.005  # page tables and the allocator take the rest
-while len(kept) < wanted * 0.998:
-    progress = 1 - math.exp((began - time.monotonic()) / seconds) if seconds else 1
-    kept += [bytearray(b"x") * CHUNK for _ in range(int(wanted * progress) - len(kept))]
+while (now := used()) < (share - 0.001) * limit:
+    remaining = math.exp((began - time.monotonic()) / seconds) if seconds else 0
+    wanted = share * limit - (share * limit - at_start) * remaining
+    kept += [bytearray(b"x") * CHUNK for _ in range(int((wanted - now) / CHUNK))]
     time.sleep(0.05)
 time.sleep(8)
 print(f"at {used() / limit:.1%}\nfinished")

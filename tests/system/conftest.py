@@ -42,6 +42,4 @@ def guest(guests, cgroup):
     guest = guests(cgroup)
     yield guest
     guest.run("systemctl is-active bystander")
-    guest.attempt(
-        "systemctl stop devwatch job; systemctl reset-failed; rm -rf /dev/shm/* /root/job.* devwatch-output"
-    )
+    guest.attempt("systemctl stop devwatch job || true; rm -rf /dev/shm/* /root/job.* devwatch-output")

@@ -68,7 +68,7 @@ def booted(cgroup="v2", megabytes=1024):
                     assert port.readline().strip() == "ready"
                     guest = Guest(port, share)
                     guest.run(
-                        "cp -r /share/helpers/* /root; pip install --quiet --no-index --no-deps /share/*.whl"
+                        "cp -r /share/helpers/* /root; cp hog.py /var/tmp; pip install --quiet --no-index --no-deps /share/*.whl"
                     )
                     yield guest
             finally:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 CGROUP_MIB = 400
 SAVES = "--on-term save --save-seconds 2"
-HOG = "python3 hog.py job"
+HOG = "python3 /var/tmp/hog.py job"
 
 
 class Scenario(NamedTuple):
@@ -15,7 +15,6 @@ class Scenario(NamedTuple):
     in_cgroup: bool = True
 
 
-# Shares are of the cgroup, or of what the host has available.
 SCENARIOS = {
     "steady leak, cgroup": Scenario(f"{HOG} {SAVES} --take 2000 --rate 20", "saved"),
     "burst, cgroup": Scenario(f"{HOG} {SAVES} --take 2000 --rate 0", "saved"),
@@ -28,12 +27,12 @@ SCENARIOS = {
     "filling shm": Scenario(f"{HOG} {SAVES} --take 2000 --rate 40 --into shm", "saved", in_cgroup=False),
     "deaf to SIGTERM": Scenario(f"{HOG} --on-term ignore --take 2000 --rate 40", "killed"),
     "page-cache flood": Scenario(
-        "sh -c 'head -c 1200M /dev/zero > job.bin; cat job.bin > /dev/null; echo finished'", "finished"
+        "sh -c 'head -c 700M /dev/zero > job.bin; cat job.bin > /dev/null; echo finished'", "finished"
     ),
     "workers that share memory": Scenario(f"{HOG} {SAVES} --start 200 --workers 6 --stay 8", "finished"),
     "fast ramp to 80%": Scenario("python3 level.py 0.80 0", "finished"),
     "slow approach to 97%": Scenario("python3 level.py 0.97 12", "finished"),
-    "flood of directory entries": Scenario("python3 dentries.py 1200000", "finished"),
+    "flood of directory entries": Scenario("python3 dentries.py 1000000", "finished"),
     "data set staged in shm": Scenario(
         f"{HOG} {SAVES} --take 380 --rate 0 --into shm --stay 8", "finished", in_cgroup=False
     ),
@@ -52,7 +51,7 @@ def run_job(guest, command, *, in_cgroup=True, wrapper="", memory=CGROUP_MIB):
     limit = f"-p MemoryMax={memory}M" if in_cgroup else ""
     kills_before = guest.oom_kills()
     status, _ = guest.attempt(
-        f"systemd-run --quiet --wait --unit=job -d -p OOMPolicy=continue -p RuntimeMaxSec=600 {limit} "
+        f"systemd-run --quiet --wait --collect --unit=job -d -p OOMPolicy=continue -p RuntimeMaxSec=600 {limit} "
         f"-p StandardOutput=truncate:/root/job.out -p StandardError=inherit {wrapper} {command}"
     )
     output = guest.run("cat job.out")

@@ -67,8 +67,8 @@ class TestALeakUnderMemoryMax:
 
     def test_is_stopped_by_the_daemon_from_outside(self, service):
         service.write(CONFIG, SELECT_JOB)
-        service.run("cp hog.py /var/tmp; systemctl start devwatch")
-        command = SCENARIOS["steady leak, cgroup"].command.replace("hog.py", "/var/tmp/hog.py")
+        service.run("systemctl start devwatch")
+        command = SCENARIOS["steady leak, cgroup"].command
         outcome = run_job(service, command, wrapper="--uid=nobody -p WorkingDirectory=/")
         assert outcome.ending == "saved", journal(service)
         assert "pool=/system.slice/job.service" in journal(service, "-p warning")

@@ -1,0 +1,66 @@
+"""The supervisor's own CPU and memory."""
+
+import sys
+import time
+
+import anyio
+import psutil
+
+from devwatch.config.loading import load
+from devwatch.jobs.found_jobs import FoundJobs
+from devwatch.supervisor.devices import Devices
+from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.sampler import Sampler
+from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure, cpu_seconds, running
+from tests.support import REPOSITORY, MiB
+from tests.support.jobs import hog
+
+SETTLE_SECONDS, SECONDS = 8, 60
+
+
+def idle():
+    with (
+        running(sys.executable, "-c", f"{BARE_IMPORTS}, time; time.sleep(600)") as bare,
+        running(DEVWATCH, "run", "--config", REPOSITORY / "config/watch.toml") as daemon,
+    ):
+        yield Figure("idle daemon: CPU", _share_of_a_core(daemon.pid), "% of a core", 0.1)
+        yield Figure("a process with only the imports: resident", _resident(bare.pid), "MiB")
+        yield Figure(
+            "idle daemon: resident", _resident(daemon.pid), "MiB", min(40, 1.15 * _resident(bare.pid))
+        )
+
+
+def steady():
+    """The job holds 89% of its limit, just short of the line at which a leak is stopped."""
+    with running(DEVWATCH, "exec", "--limit", "1000MiB", "--", *hog("--take", 883, "--rate", 0)) as wrapper:
+        yield Figure("job steady just short of a line: CPU", _share_of_a_core(wrapper.pid), "% of a core", 2)
+        assert wrapper.poll() is None
+
+
+def flat():
+    async def sample(count):
+        def ignore(*_, **__):
+            pass
+
+        monitor = Monitor(
+            load(None), Sampler(Devices(), {}, whole_machine=True), FoundJobs(ignore, ()), ignore
+        )
+        sizes = []
+        for _ in range(10):
+            for _ in range(count // 10):
+                monitor.look()
+            sizes.append(_resident(None))
+        return sizes[-1] - sizes[0]
+
+    yield Figure("growth from 100,000 to 1,000,000 samples", anyio.run(sample, 1_000_000), "MiB", 0.5)
+
+
+def _share_of_a_core(pid):
+    time.sleep(SETTLE_SECONDS)
+    before = cpu_seconds(pid)
+    time.sleep(SECONDS)
+    return 100 * (cpu_seconds(pid) - before) / SECONDS
+
+
+def _resident(pid):
+    return psutil.Process(pid).memory_info().rss / MiB

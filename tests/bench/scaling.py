@@ -1,0 +1,77 @@
+"""The cost of ten times the rules, devices, jobs or processes."""
+
+import contextlib
+import time
+
+import anyio
+
+from devwatch.config.loading import parse
+from devwatch.jobs.table import ProcessTable
+from devwatch.model import Job, Reading, Sample
+from devwatch.policy import engine, pacing
+from devwatch.sources.job import TreeMemory
+from tests.bench.figures import Figure, running
+from tests.support import GiB
+
+BASE = {"rules": 10, "devices": 8, "jobs": 10}
+RULE = '[[rule]]\nname = "{}"\nwatch = ["host", "gpu"]\nfree_below = "{}%"\nactions = ["stop"]\n'
+
+
+def measure():
+    base = _policy(**BASE)
+    for name, count in BASE.items():
+        yield Figure(
+            f"a decision with {10 * count} {name}, against {count}",
+            _policy(**BASE | {name: 10 * count}) / base,
+            "times",
+            10,
+        )
+    yield Figure(
+        "a census and an estimate of 1000 processes, against 100",
+        _processes(1000) / _processes(100),
+        "times",
+        10,
+    )
+
+
+def _policy(rules, devices, jobs):
+    """Half of the rules hold, so blame is worked out too."""
+    text = "default_rules = false\n" + "".join(
+        RULE.format(number, 10 + number % 2 * 80) for number in range(rules)
+    )
+    config, state = parse(text.encode(), None), {}
+    sources = ["host", *(f"cuda:{index}" for index in range(devices))]
+    readings = tuple(Reading(source, source, 80 * GiB, 40 * GiB) for source in sources)
+    views = tuple(
+        Job(str(pid), "job", pid, 0, {"host": GiB, f"cuda:{pid % devices}": GiB}) for pid in range(jobs)
+    )
+
+    def decide():
+        nonlocal state
+        state, _ = engine.step(state, config, Sample(now := time.monotonic(), readings, views))
+        pacing.next_gap(state, now, 1)
+
+    return _least_seconds(decide)
+
+
+def _processes(count):
+    async def timed(pids):
+        table, memory, times = ProcessTable(), TreeMemory(), []
+        for _ in range(30):
+            began = time.perf_counter()
+            await table.scan()
+            memory.estimate(pids)
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    with contextlib.ExitStack() as stack:
+        return anyio.run(timed, [stack.enter_context(running("sleep", 600)).pid for _ in range(count)])
+
+
+def _least_seconds(work):
+    times = []
+    for _ in range(200):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return min(times)
