@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from devwatch.sources.cgroup import Level
@@ -10,18 +10,27 @@ from devwatch.sources.kernel_files import ROOT, field, read_optional
 
 
 class OomKills:
-    """Follows the count nearest to one job. Its cgroup may go when it dies, so those above are read too."""
+    """A counter is named by its cgroup's path, or "host"."""
 
     def __init__(self, root: Path = ROOT) -> None:
-        self.counter: str | None = None  # a cgroup's path, or "host"
-        self.rose_at: float | None = None
+        self.rose_at: dict[str, float] = {}
         self._vmstat = root / "proc/vmstat"
         self._counts: dict[str, int] = {}
 
-    def poll(self, levels: Sequence[Level], now: float) -> None:
-        counts = {level.path: level.oom_kills() for level in reversed(levels)}
-        counts["host"] = field(read_optional(self._vmstat), "oom_kill")
-        earlier, self._counts = self._counts, {name: n for name, n in counts.items() if n is not None}
-        self.counter = next((name for name in self._counts if name in earlier), None)
-        if self.counter is not None and self._counts[self.counter] > earlier[self.counter]:
-            self.rose_at = now
+    def poll(self, levels: Collection[Level], now: float) -> str | None:
+        """Returns the innermost counter that was read before too. A job's own cgroup may go when it dies."""
+        counts = {"host": field(read_optional(self._vmstat), "oom_kill")}
+        counts |= {level.path: level.oom_kills() for level in levels}
+        innermost = None
+        for name, count in counts.items():
+            if count is not None:
+                innermost = name if name in self._counts else innermost
+                if count > self._counts.get(name, count):
+                    self.rose_at[name] = now
+                self._counts[name] = count
+        return innermost
+
+    def keep_only(self, levels: Collection[Level]) -> None:
+        for name in self._counts.keys() - {"host", *(level.path for level in levels)}:
+            del self._counts[name]
+            self.rose_at.pop(name, None)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
 
 EPISODE_SECONDS = 600.0  # more trouble this soon, with the same job or pool, is the same incident
+AFTERMATH_SECONDS = 30.0  # memory comes back late, so a pool stays low with nobody to blame
 SETTLING_SECONDS = 2.0  # for the rule's other actions, the census and the job's exit
 REWRITE_SECONDS = 30.0  # a rule may act ten times a second
+MOST_A_MINUTE = 10  # new incidents; any user can start jobs that fail
 
 
 @dataclass
@@ -34,9 +37,10 @@ class _Episode:
 class DaemonIncidents:
     def __init__(self, supervisor: Supervisor, output_dir: str | None) -> None:
         state_directory = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        self._output_dir = Path(output_dir or state_directory or "devwatch-output").absolute()
+        self._output_dir = Path(output_dir or state_directory or storage.DEFAULT_OUTPUT_DIR).absolute()
         self._supervisor = supervisor
         self._episodes: dict[str | None, _Episode] = {}
+        self._begun: deque[float] = deque(maxlen=MOST_A_MINUTE)
         self._numbers = itertools.count(1)
         self._changed, self._writing = anyio.Event(), anyio.Lock()
         self._recorder = Recorder(supervisor, "run")
@@ -57,16 +61,27 @@ class DaemonIncidents:
 
     def _on_trouble(self, job: str | None, pool: str | None) -> None:
         now = time.monotonic()
-        self._episodes = {
-            key: e for key, e in self._episodes.items() if now - e.troubled_at < EPISODE_SECONDS
-        }
-        if (episode := self._episodes.get(job or pool)) is None:
-            folder = storage.daemon_folder(self._output_dir, next(self._numbers))
-            episode = self._episodes[job or pool] = _Episode(folder, job, pool, now)
+        if job is None and any(
+            other.job and other.pool == pool and now - other.troubled_at < AFTERMATH_SECONDS
+            for other in self._episodes.values()
+        ):
+            return
+        episode = self._episodes.get(job or pool)
+        if episode is None or now - episode.troubled_at > EPISODE_SECONDS:
+            if len(self._begun) == MOST_A_MINUTE and now - self._begun[0] < 60:
+                return
+            episode = self._begin(job, pool, now)
         episode.troubled_at, episode.pool = now, pool or episode.pool
         due = max(now + SETTLING_SECONDS, episode.written_at + REWRITE_SECONDS)
         episode.due = min(due, episode.due or due)
         self._changed.set()
+
+    def _begin(self, job: str | None, pool: str | None, now: float) -> _Episode:
+        self._begun.append(now)
+        recent = sorted(self._episodes.items(), key=lambda item: item[1].troubled_at)
+        episode = _Episode(storage.daemon_folder(self._output_dir, next(self._numbers)), job, pool, now)
+        self._episodes = dict(recent[1 - storage.DAEMON_INCIDENTS :]) | {job or pool: episode}
+        return episode
 
     async def _write_when_due(self) -> None:
         while True:

@@ -18,7 +18,7 @@ MOST_PROCESSES, MOST_AGENTS, MOST_DEVICES = 64, 16, 16
 LONGEST_COMMAND = 400
 SURVEY_SECONDS = 0.5
 _SPAWNED = "--multiprocessing-fork"  # a worker that was not forked has this in its command
-_COUNTERS = ("index", "allocated", "reserved", "retries")
+_FIGURES = ("kind", "index", "allocated", "reserved", "retries")
 
 
 class Portrait:
@@ -48,6 +48,7 @@ class Portrait:
             return False
         outline = set(self._job.tree.members), {peer.pid: bool(peer.steps) for peer in self._job.agents}
         if outline == self._surveyed:
+            self._due = now + SURVEY_SECONDS
             return False
         self._surveyed, self._due = outline, float("inf")  # so a stuck process costs one thread, not many
         return True
@@ -100,10 +101,7 @@ def _parents_argv(process: psutil.Process) -> list[str]:
 def _view_of(peer: Peer) -> AgentView:
     """Only the allocator's counters: an agent's figures also quote its environment."""
     devices = [
-        {
-            "kind": str(figure.get("kind"))[:8],
-            **{k: figure[k] for k in _COUNTERS if type(figure.get(k)) is int},
-        }
-        for figure in peer.state.devices[:MOST_DEVICES]
+        {key: value for key, value in figures.items() if key in _FIGURES}
+        for figures in peer.state.devices[:MOST_DEVICES]
     ]
     return AgentView(peer.pid, peer.steps, peer.state.state_bytes, devices)

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import anyio
@@ -34,8 +34,6 @@ EXPLAINING_SECONDS = 1.0  # an action waits for this
 @dataclass
 class _Followed:
     portrait: Portrait
-    oom_kills: OomKills = field(default_factory=OomKills)
-    poll_due: float = 0.0
     short_at: float | None = None  # when it was last short of memory
     has_raised: bool = False  # a memory error
 
@@ -53,6 +51,7 @@ class Recorder:
         self._supervisor = supervisor
         self._secrets = redaction.secrets_in(os.environ)
         self._followed: dict[str, _Followed] = {}
+        self._oom_kills, self._poll_due = OomKills(), 0.0
         self._subjects: dict[str, tuple[str | None, str]] = {}  # of each rule's last firing
         self._censuses = Censuses(supervisor, self.note)
         supervisor.monitor.observers.append(self._observe)
@@ -65,9 +64,10 @@ class Recorder:
 
     def note_exit(self, job: LiveJob, status: int | None, *, stopped: bool, interrupted: bool) -> None:
         now, followed = time.monotonic(), self._follow(job)
-        oom_kills = followed.oom_kills
-        oom_kills.poll(job.levels, now)
-        entry = ExitEntry(now, job.id, status, stopped, interrupted, oom_kills.counter, oom_kills.rose_at)
+        counter = self._oom_kills.poll(job.levels, now)
+        entry = ExitEntry(
+            now, job.id, status, stopped, interrupted, counter, self._oom_kills.rose_at.get(counter or "")
+        )
         self.note(("exit", job.id), entry)
         del self._followed[job.id]
         if followed.has_raised or signs.is_suspicious(entry, followed.short_at):
@@ -100,9 +100,7 @@ class Recorder:
 
     def _follow(self, job: LiveJob) -> _Followed:
         if job.id not in self._followed:
-            living = self._supervisor.roster.jobs
-            if len(self._followed) > 2 * len(living):  # some left without exiting
-                self._followed = {key: value for key, value in self._followed.items() if key in living}
+            self._oom_kills.poll(job.levels, time.monotonic())
             self._followed[job.id] = _Followed(Portrait(job, self._secrets, self.note))
         return self._followed[job.id]
 
@@ -115,12 +113,18 @@ class Recorder:
                 entry.steps[job.id] = max(peer.steps for peer in job.agents)
             if followed.portrait.begin_survey(sample.time):
                 self._supervisor.tasks.start_soon(followed.portrait.survey)
-            if sample.time >= followed.poll_due:
-                followed.poll_due = sample.time + OOM_POLL_SECONDS
-                followed.oom_kills.poll(job.levels, sample.time)
+        if self._followed and sample.time >= self._poll_due:
+            self._poll(sample.time)
         for job_id in signs.jobs_short_of_memory(sample):
             self._followed[job_id].short_at = sample.time
         self.on_lines(self.history.add_sample(entry, self._supervisor.monitor.config, state))
+
+    def _poll(self, now: float) -> None:
+        jobs, self._poll_due = self._supervisor.roster.jobs, now + OOM_POLL_SECONDS
+        levels = {level for job in jobs.values() for level in job.levels}
+        self._oom_kills.keep_only(levels)
+        self._oom_kills.poll(levels, now)
+        self._followed = {key: followed for key, followed in self._followed.items() if key in jobs}
 
     def _hear(self, event: Event) -> None:
         if event.name == "sample":

@@ -46,7 +46,7 @@ class Census:
     def report(self, first: Census | None) -> dict[str, Any]:
         """The holders that grew most since `first`. With no first, the largest."""
         rows = [
-            (holder, tally, first and first.tally_of(holder, in_script=holder in self._in_script))
+            (holder, tally, first.tally_of(holder, in_script=holder in self._in_script) if first else None)
             for holder, tally in self.tallies.items()
         ]
         rows.sort(key=lambda row: -_growth(row[1], row[2], first))

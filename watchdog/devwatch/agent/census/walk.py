@@ -131,8 +131,8 @@ def _attributes(attributes: dict[Any, Any], holder: Holder, stands_for: float) -
 
 
 def _stored_attributes(found: Any) -> dict[str, Any]:
-    attributes = {}
-    for name, descriptor in _storage_of(type(found)):
+    attributes: dict[str, Any] = {}
+    for name, descriptor in _storage_of(type(found)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):  # a slot that is not set
             value = descriptor.__get__(found)
             attributes.update(value if name == "__dict__" else {name: value})

@@ -39,6 +39,7 @@ class Case:
 
         # The moment in question is the firing that ended the job, else its death, else the last firing.
         self.firing = self._decisive_firing()
+        self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
         if self.firing and (self.was_stopped or not self._died_suspiciously()):
             self.time, self.pool = self.firing.time, str(self.firing.fields["pool"])
@@ -149,7 +150,7 @@ class Case:
             if action.get("action") in ("stop", "kill") and action.get("outcome") == "done"
         ]
         ending = [firing for firing in firings if enders and firing.fields.get("rule") == enders[0]]
-        return (ending or firings or [None])[-1]
+        return next(reversed(ending or firings), None)
 
     def _died_suspiciously(self) -> bool:
         if self.failure or self.was_oom_killed or self.died_of(signal.SIGKILL) or self.died_of(signal.SIGBUS):
@@ -193,7 +194,7 @@ def _troubled_job(record: Record) -> str | None:
     has_ended = {end.job for end in record.all(ExitEntry)}
     if seen and seen[-1] not in has_ended:
         return seen[-1]
-    return (bad_ends or seen or [None])[-1]
+    return next(reversed(bad_ends or seen), None)
 
 
 def _flattened(held: dict[str, dict[int, int]]) -> Iterator[tuple[str, int, int]]:

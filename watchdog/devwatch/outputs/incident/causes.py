@@ -62,7 +62,7 @@ def allocator_figures(case: Case) -> tuple[int, int] | None:
         return failure.allocated, failure.cached
     job, reading = case.job_in(case.run_up[-1]) if case.run_up else None, case.reading
     if job and reading and (reserved := job.reserved.get(reading.pool)):
-        cached = min(reserved, reading.cached)
+        cached = min(reserved, job.cached.get(reading.pool, 0))
         return reserved - cached, cached
     return None
 
@@ -74,12 +74,12 @@ def _shm_ran_out(case: Case, reading: Reading) -> bool:
 
 
 def _on_device(case: Case) -> Cause:
+    if case.reading and (neighbour := _neighbour(case, case.reading)):
+        return neighbour
     allocated, cached = allocator_figures(case) or (0, 0)
     requested = (case.failure and case.failure.requested) or 0
     if cached and cached >= max(requested, (allocated + cached) * FRAGMENTED_SHARE):
         return Cause("fragmentation")
-    if case.reading and (neighbour := _neighbour(case, case.reading)):
-        return neighbour
     own = _own_growth(case)
     steps = [case.steps_in(entry) for entry in case.during(own.rise)] if own.rise else [0]
     is_leak = own.kind in ("leak", "kept_graph") and (own.suspect or steps[-1] - steps[0] > WARM_UP_STEPS)

@@ -7,13 +7,13 @@ mislead it.
 
 import dataclasses
 import json
-from functools import cache
+from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from devwatch.model import Level, Sample
+from devwatch.model import Job, Level, Reading, Sample
 
 FORMAT, VERSION = "devwatch-record", 1
 FILE_NAME = "record.jsonl"
@@ -147,34 +147,26 @@ AnyEntry = (
 )
 
 
+def _compact_twin(kind: Any, **nested: Any) -> Any:
+    """A struct with a dataclass's fields, whatever they are. Leaving out the defaults halves a sample."""
+    fields: list[Any] = [
+        (field.name, nested.get(field.name, Any), {} if field.default_factory is dict else field.default)
+        for field in dataclasses.fields(kind)
+    ]
+    return msgspec.defstruct(kind.__name__, fields, omit_defaults=True)
+
+
+_CompactSample = _compact_twin(
+    Sample, readings=GenericAlias(list, _compact_twin(Reading)), jobs=GenericAlias(list, _compact_twin(Job))
+)
+
+
 def encode(entry: Entry) -> bytes:
     if isinstance(entry, SampleEntry):
-        entry = msgspec.structs.replace(entry, sample=_without_defaults(entry.sample))
+        compact = msgspec.convert(entry.sample, _CompactSample, from_attributes=True)
+        entry = msgspec.structs.replace(entry, sample=compact)
     try:
         return msgspec.json.encode(entry, enc_hook=str) + b"\n"
     except UnicodeEncodeError:  # a name that is not UTF-8
         plain = msgspec.to_builtins(entry, enc_hook=str)
         return json.dumps(plain, ensure_ascii=False).encode(errors="replace") + b"\n"
-
-
-def _without_defaults(value: Any) -> Any:
-    """Halves a sample. msgspec does this only for its own structs."""
-    if type(value) is tuple:
-        return list(map(_without_defaults, value))
-    fields = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
-    return {
-        name: _without_defaults(field) if name in ("readings", "jobs") else field
-        for name, field, default in fields
-        if field != default
-    }
-
-
-@cache
-def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    return [
-        (
-            field.name,
-            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-        )
-        for field in dataclasses.fields(kind)
-    ]

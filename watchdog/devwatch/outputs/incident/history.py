@@ -115,10 +115,11 @@ class History:
     def lines(self) -> Iterator[bytes]:
         """The record as of this call. The slow part is left to whoever iterates, on any thread."""
         opening = self._segments[0]
-        notes = dict.fromkeys([*self._landmarks.values(), *self._events.lines.values()])
+        events = list(self._events.lines.values())
+        events[:0] = [line for line in self._landmarks.values() if line not in events]
         thinned = [point.line for tier in reversed(self._tiers) for point in tier.points]
         unthinned = [line for segment in self._segments for line in segment.lines]
-        before = [encode(self._header), *self._first, *thinned, *notes, *self._notes.lines.values()]
+        before = [encode(self._header), *self._first, *thinned, *events, *self._notes.lines.values()]
         return itertools.chain(before, _opening_lines(opening), unthinned)
 
     def _begin_segment(self, now: float) -> None:

@@ -41,7 +41,8 @@ class Suspect(NamedTuple):
         span = f"in {steps:,} steps" if steps > 1 else f"in {since.seconds:.1f} s"
         if not grown.count and self.keeps_graph:
             return f"{where} has a graph that grew by {grown.nodes:,} nodes {span} ({like})"
-        return f"{where} gained {grown.count:,} {things} {span} and holds {contents} ({like})"
+        held = f"{holder.now.count:,}" if self.keeps_graph else format_bytes(holder.now.size)
+        return f"{where} gained {grown.count:,} {things} {span} and holds {held} ({like})"
 
 
 def find_suspect(censuses: list[CensusEntry], *, on_device: bool) -> Suspect | None:

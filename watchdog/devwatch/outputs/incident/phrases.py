@@ -49,7 +49,12 @@ _CGROUP_OWNERS = {
 
 
 def pool_name(reading: Reading) -> str:
-    names = {"host": "the host's RAM", "cgroup": "the cgroup's RAM", "shm": "/dev/shm", "job": "its --limit"}
+    names = {
+        "host": "the host's RAM",
+        "cgroup": "the cgroup's RAM",
+        "shm": "/dev/shm",
+        "job": "its memory limit",
+    }
     return names.get(reading.kind, reading.source)
 
 

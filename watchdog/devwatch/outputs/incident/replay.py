@@ -1,11 +1,11 @@
 """Runs a record's samples through the policy again.
 
 The thinned samples run first, and give only a rough answer. Where the unthinned ones begin, the recorded state
-takes over: its forecast and blame do not depend on the rules, and neither does an unchanged rule's timer on the
-other rules. A changed rule keeps the timer that the thinned samples gave it.
+takes over: forecast and blame do not depend on the rules, nor does one rule's timer on the others. A changed
+rule keeps the timer that the thinned samples gave it.
 """
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ import msgspec
 from devwatch.config import tables
 from devwatch.config.schema import LONGEST_INTERVAL, Config
 from devwatch.config.units import Seconds
+from devwatch.errors import UserError
 from devwatch.model import Decision, Sample
 from devwatch.outputs.incident import snapshot
 from devwatch.outputs.incident.entries import ConfigEntry, PolicyEntry, SampleEntry
@@ -21,34 +22,69 @@ from devwatch.outputs.incident.redaction import redacted_tables
 from devwatch.policy import engine
 
 
-class Step(NamedTuple):
-    sample: Sample
-    config: Config
-    decisions: list[Decision]
+@dataclass(frozen=True)
+class Change:
+    """A decision, in flat fields."""
+
+    time: float
+    change: str
+    rule: str
+    actions: tuple[str, ...]
+    source: str
+    pool: str
+    free: int
+    seconds_left: float | None
+    job: str | None  # the culprit
+    pid: int | None
     is_exact: bool
 
 
-def replay(record: Record, config: Config | None = None) -> Iterator[Step]:
+class Replay(NamedTuple):
+    changes: list[Change]
+    exact_from: float | None
+
+
+def replay(record: Record, config: Config | None = None) -> Replay:
     """With no `config`, under those that were in force."""
+    if not (configs := record.all(ConfigEntry)):
+        raise UserError("the record is cut off before its config, so there is nothing to replay")
     # Redacted as the recorded one was, so that an unchanged rule compares equal.
-    chosen = config and tables.build(Config, redacted_tables(config))
-    if not (configs := record.all(ConfigEntry)) and chosen is None:
-        return
-    recorded = _load(configs[0]) if configs else chosen
-    assert recorded is not None
+    chosen = tables.build(Config, redacted_tables(config)) if config else None
+    recorded, is_thinned, exact_from = _load(configs[0]), True, None
     state: engine.State = {}
-    is_thinned, is_exact = True, False
+    changes: list[Change] = []
     for entry in record.entries:
         if isinstance(entry, ConfigEntry):
             recorded = _load(entry)
         elif isinstance(entry, PolicyEntry):
-            restored = snapshot.thaw(entry.state, recorded)
-            is_thinned, is_exact = False, restored is not None
-            state = state if restored is None else _with_timers_of(state, restored)
+            is_thinned = False
+            if (restored := snapshot.thaw(entry.state, recorded)) is not None:
+                state, exact_from = _with_timers_of(state, restored), entry.time
         elif isinstance(entry, SampleEntry):
             current = chosen or recorded
             state, decisions = engine.step(state, _patient(current) if is_thinned else current, entry.sample)
-            yield Step(entry.sample, current, decisions, is_exact)
+            changes += (
+                _flatten(d, entry.sample, current, is_exact=exact_from is not None) for d in decisions
+            )
+    return Replay(changes, exact_from)
+
+
+def _flatten(decision: Decision, sample: Sample, config: Config, *, is_exact: bool) -> Change:
+    rule = next(rule for rule in config.rules if rule.name == decision.rule)
+    culprit = next((job for job in sample.jobs if job.id == decision.culprit), None)
+    return Change(
+        sample.time,
+        decision.change,
+        rule.name,
+        tuple(action.name for action in rule.actions) if decision.change == "fired" else (),
+        decision.reading.source,
+        decision.reading.pool,
+        decision.reading.free or 0,
+        decision.seconds_left,
+        culprit.name if culprit else None,
+        culprit.pid if culprit else None,
+        is_exact,
+    )
 
 
 def _load(entry: ConfigEntry) -> Config:

@@ -12,6 +12,8 @@ from devwatch.outputs.incident.entries import FILE_NAME
 from devwatch.outputs.incident.history import History
 from devwatch.outputs.writer import Writer, write_all
 
+DEFAULT_OUTPUT_DIR = "devwatch-output"
+REPORT_NAME = "report.html"
 MOST_APPENDED_BYTES = 1 << 20  # after which the file is written afresh, thinned
 EARLIER_RECORDS = 5  # in one run's folder, from tries that a scheduler requeued
 DAEMON_INCIDENTS = 20
@@ -89,13 +91,14 @@ def daemon_folder(output_dir: Path, number: int) -> Path:
 
 
 def write_daemon_incident(folder: Path, lines: Iterable[bytes]) -> None:
-    """Blocks. Of older incidents it removes only the record, and the folder if that empties it."""
+    """Blocks. Of older incidents it removes only what devwatch wrote."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     os.close(_publish(folder / FILE_NAME, lines))
     records = sorted(folder.parent.glob(f"incident-*/{FILE_NAME}"), key=lambda path: path.stat().st_mtime_ns)
     for old in records[:-DAEMON_INCIDENTS]:
         old.unlink()
         with contextlib.suppress(OSError):
+            old.with_name(REPORT_NAME).unlink(missing_ok=True)
             old.parent.rmdir()
 
 

@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from devwatch import limits
 from devwatch.model import Reading
@@ -92,7 +93,8 @@ def _fate(case: Case, pool: str) -> str | None:
 
 
 def _pool(case: Case, reading: Reading) -> str:
-    text = f"{phrases.pool_owner(reading)}: {format_bytes(reading.used or 0)} of {format_bytes(reading.total or 0)} used"
+    used, total = format_bytes(reading.used or 0), format_bytes(reading.total or 0)
+    text = f"{phrases.pool_owner(reading)}: {used} of {total} used"
     if reading.kind != "job" and case.use is not None:
         text += f", {format_bytes(case.use)} by {case.name}"
     job = case.job_in(case.run_up[-1])
@@ -156,6 +158,8 @@ def _attempts(case: Case) -> Iterator[str]:
     counts, freed = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for action in case.finished_actions():
         name, outcome = str(action.get("signal") or action.get("action")), str(action.get("outcome"))
+        if outcome == "skipped" and case.was_stopped and name != "checkpoint":
+            continue  # overtaken by the action that ended the job
         if outcome != "done":
             outcome = f"{outcome.replace('_', ' ')} ({str(action.get('detail', '')).partition(';')[0][:80]})"
         if name not in ("log", "synchronize"):
@@ -168,15 +172,17 @@ def _attempts(case: Case) -> Iterator[str]:
 
 
 def _checkpoint(case: Case) -> str | None:
-    if case.job is None:
-        return None
-    # An earlier try's checkpoint serves a later one.
-    events = case.record.events("checkpoint_saved")
-    saves = [e.fields for e in events if e.job == case.job_id or case.record.header.command == "exec"]
-    if not saves:
-        return "none was saved"
-    path, step = saves[-1].get("path"), saves[-1].get("step")
-    return f"step {step}, " + (shlex.quote(str(path)) if path else "saved by the script's own callback")
+    if not (save := _last_save(case)):
+        return "none was saved" if case.tree and case.tree.agents else None
+    where = shlex.quote(str(save["path"])) if "path" in save else "saved by the script's own callback"
+    return f"step {save.get('step')}, {where}"
+
+
+def _last_save(case: Case) -> dict[str, Any]:
+    """Under `exec`, an earlier try's checkpoint serves a later one."""
+    saves = case.record.events("checkpoint_saved")
+    own = [save.fields for save in saves if case.record.header.command == "exec" or save in case.events]
+    return own[-1] if own else {}
 
 
 def _advice(case: Case, cause: Cause) -> str:
@@ -186,4 +192,8 @@ def _advice(case: Case, cause: Cause) -> str:
     elif cause.kind == "unknown" and (case.was_oom_killed or case.failure):
         key = "unseen jump" if case.was_oom_killed else "unexplained error"
     room = phrases.more_room(case.reading) if case.reading else "give it more memory"
-    return phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
+    advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
+    is_unfinished = case.has_no_ending or (case.end is not None and (case.end.stopped or case.end.status))
+    if is_unfinished and _last_save(case).get("path"):
+        advice += "; then go on with `devwatch exec --resume CHECKPOINT`"
+    return advice

@@ -1,0 +1,35 @@
+"""devwatch report"""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from devwatch.config import settings as configuration
+from devwatch.errors import UserError
+from devwatch.outputs.incident import record, report
+from devwatch.outputs.incident.storage import DEFAULT_OUTPUT_DIR, REPORT_NAME
+from devwatch.text import printable
+
+
+def main(arguments: Namespace) -> int:
+    place = arguments.directory or configuration.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
+    path = record.find(Path(place))
+    incident = record.load(path)
+    content = report.as_text(incident) if arguments.text else report.as_page(incident)
+    if arguments.output == "-" or (arguments.text and not arguments.output):
+        print(content)
+        return 0
+    output = Path(arguments.output) if arguments.output else path.with_name(REPORT_NAME)
+    if output.exists() and output.samefile(path):
+        raise UserError(f"--output: {output} is the record itself")
+    try:
+        with open(output, "w", encoding="utf-8", opener=_privately) as file:
+            print(content, file=file)
+    except OSError as error:
+        raise UserError(f"cannot write {output}: {error.strerror}; give --output FILE") from None
+    print(printable(str(output)))
+    return 0
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
