@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from tests.stand_ins import gpu_uuid
-from tests.support import REPOSITORY, GiB, wait_until, write
+from tests.support import DEVWATCH, REPOSITORY, GiB, wait_until, write
 from tests.support.jobs import actions, hog, line_below_free, pids_of, selecting, survivors, unique_name
 from tests.support.node import ALICE, BOB, always, as_user, everyones_python, needs_root
 
@@ -251,3 +254,32 @@ def test_protection_holds_whichever_table_selects_the_job_first(devwatch, start,
     always(tmp_path, '[{ do = "signal", signal = "WINCH" }]', top=tables)
     finished = daemon.wait_for("action_finished", pid=job.pid)
     assert (finished["outcome"], "protect" in finished["detail"]) == ("skipped", True)
+
+
+def test_a_rule_that_names_a_table_reaches_only_its_jobs(devwatch, start, tmp_path):
+    names = {"batch": unique_name(), "serving": unique_name()}
+    jobs = {table: start(*hog("--report", "SIGUSR1", name=name)) for table, name in names.items()}
+    tables = (
+        "".join(selecting(name).replace("chosen", table) for table, name in names.items()) + "priority = 7\n"
+    )
+    path = write(tmp_path / "watch.toml", tables)
+    daemon = devwatch("run", "--config", path)
+    for job in jobs.values():
+        daemon.wait_for("job_started", pid=pids_of(job)[0])
+
+    always(tmp_path, '[{ do = "signal", signal = "USR1" }, "log"]\njobs = ["batch"]', top=tables)
+    daemon.wait_for("action_finished", action="log")
+    assert [event["pid"] for event in daemon.events("action_finished", action="signal")] == [
+        jobs["batch"].pid
+    ]
+    listed = status_of(devwatch("status", "--json"))["jobs"]
+    assert {job["name"]: job["priority"] for job in listed} == {"batch": 0, "serving": 7}
+
+
+def test_exec_in_a_container_announces_its_job_by_the_right_pid(devwatch, start):
+    container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("no PID namespace can be made here")
+    daemon, name = devwatch("run"), unique_name()
+    start(*container, *DEVWATCH, "exec", "--", *hog(name=name))
+    assert psutil.Process(daemon.wait_for("job_started")["pid"]).cmdline() == list(map(str, hog(name=name)))

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import msgspec
@@ -101,6 +102,19 @@ def test_a_flood_is_left_unread_in_its_senders_socket(daemon):
         connection.settimeout(0.5)
         with pytest.raises(TimeoutError):
             connection.sendall(protocol.encode("state") * 1_000_000)
+
+
+def test_an_answer_longer_than_the_socket_holds_arrives_whole():
+    async def answer(connection):
+        connection.setblocking(False)
+        await Channel(connection).deliver("status", jobs="x" * (2 << 20))
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs, theirs.makefile("rb") as answers, ThreadPoolExecutor() as threads:
+        line = threads.submit(answers.readline)
+        anyio.run(answer, ours)
+        ours.close()
+        assert len(protocol.decode(line.result())["jobs"]) == 2 << 20
 
 
 def test_an_allowance_grants_its_burst_and_no_more():

@@ -13,6 +13,7 @@ from devwatch.config.schema import Selector
 from devwatch.errors import UserError
 from devwatch.jobs import processes
 from devwatch.jobs.finding import LOOK_SECONDS, Finder
+from devwatch.jobs.identity import spoken_for
 from devwatch.jobs.live import LiveJob, name_for
 from devwatch.jobs.peers import Peer, Report
 from devwatch.jobs.roster import Roster
@@ -23,7 +24,7 @@ from devwatch.threads import off_loop
 
 # The share of one core that the census may take. It binds only where there are thousands of processes.
 CALM_DUTY, BUSY_DUTY = 0.003, 0.1
-LONGEST_CALM_SECONDS = 5.0
+LONGEST_CALM_SECONDS, LONGEST_BUSY_SECONDS = 5.0, 0.5
 CONFIRMED_PER_CENSUS = 8  # jobs that look alive, asked whether their PID is still theirs
 LONGEST_VARIABLE = 4096
 # All that a job may put in the daemon's log.
@@ -52,19 +53,14 @@ class FoundJobs(Roster):
             self.prompt()
 
     async def admit(self, peer: Peer) -> bool:
-        """A peer speaks for itself or, as `exec`, for a child of its own that runs as the same user."""
         if peer.hello.role == "client":
-            peer.channel.send("status", **self.status_for(peer.uid))
+            await peer.channel.deliver("status", **self.status_for(peer.uid))
             return False
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(peer.hello.job_pid if peer.hello.role == "exec" else peer.pid)
-            is_own = process.pid == peer.pid or process.ppid() == peer.pid
-            is_new = all(other.pid != peer.pid for other in self._peers)
-            if peer.pid and is_own and is_new and peer.uid in (0, process.uids().effective):
-                self._peers[peer] = process
-                self.prompt()
-                return True
-        return False
+        if any(other.pid == peer.pid for other in self._peers) or not (process := spoken_for(peer)):
+            return False
+        self._peers[peer] = process
+        self.prompt()
+        return True
 
     def dismiss(self, peer: Peer) -> None:
         super().dismiss(peer)
@@ -86,8 +82,8 @@ class FoundJobs(Roster):
         rest = min(self._census_cost / CALM_DUTY, LONGEST_CALM_SECONDS)
         is_due = anyio.current_time() - self._counted_at >= rest or self._has_news()
         if is_due and (self._finder.selectors or self._peers or self.jobs):
-            # However often users announce jobs.
-            await anyio.sleep_until(self._counted_at + min(self._census_cost / BUSY_DUTY, rest))
+            least_rest = min(self._census_cost / BUSY_DUTY, LONGEST_BUSY_SECONDS)
+            await anyio.sleep_until(self._counted_at + least_rest)  # however often users announce jobs
             began = time.thread_time()
             await self._table.scan()
             self._drop_exited()

@@ -22,6 +22,7 @@ from devwatch.model import Level, Outcome, Result
 BYTES_PER_SECOND, BURST_BYTES = 512 << 10, 1 << 20  # from all of one user's connections
 LEAST_CHARGE = 1 << 10  # for a message, and for a read: a byte at a time is no way around the rate
 READ_BYTES = 8 << 10
+DELIVERY_SECONDS = 2.0
 LONGEST_WORK_SECONDS = 3600.0  # however much progress is reported
 # How much later than its own deadline an agent may answer: its listener needs the GIL to notice.
 ANSWER_SLACK_SECONDS = 2.0
@@ -89,6 +90,14 @@ class Channel:
         except OSError:
             with contextlib.suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)
+
+    async def deliver(self, kind: str, /, **fields: Any) -> None:
+        """For a last message, which may be longer than the socket holds."""
+        unsent = memoryview(protocol.encode(kind, **fields))
+        with anyio.move_on_after(DELIVERY_SECONDS), contextlib.suppress(OSError):
+            while unsent:
+                await anyio.wait_writable(self.connection)
+                unsent = unsent[self.connection.send(unsent) :]
 
     async def messages(self) -> AsyncGenerator[protocol.Message, None]:
         """Ends with the connection. Raises ValueError on anything that is not a message."""

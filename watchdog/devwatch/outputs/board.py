@@ -12,7 +12,7 @@ from devwatch.outputs.views import job_view, reading_view
 from devwatch.policy import engine
 
 KEPT_EVENTS, SHOWN_EVENTS = 500, 40
-MOST_ROWS = 200  # of each kind, which keeps an answer within what a socket holds
+MOST_ROWS = 1000  # of each kind
 LONGEST_TEXT = 200
 _UNREMARKABLE = frozenset({"sample", "action_started", "checkpoint_progress"})
 # Of an event about no job, these fields are for everybody. Others can quote the config or name a process.
