@@ -4,6 +4,8 @@ from tests.system.guest import booted
 
 
 def pytest_collection_modifyitems(items):
+    # Each change of cgroup version costs a boot.
+    items.sort(key=lambda item: item.name.endswith("[v1]"))
     for item in items:
         if "system" in item.path.parts:
             item.add_marker(pytest.mark.timeout(1800))  # the first one builds the image

@@ -9,7 +9,8 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
       result    id, outcome, detail, freed_bytes
       event     event, level, fields: something that the job's own supervisor should log
     to the job
-      request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result)
+      request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result),
+                patience (how long a job that is not training may put off a save)
 
 Who is speaking comes from the socket's credentials, never from a message.
 """

@@ -12,6 +12,8 @@ from devwatch.jobs.peers import Answer
 from devwatch.model import Result
 
 PROGRESS_SECONDS = 5.0
+# A validation that leaks reaches no step boundary. After this much of the time left, an inexact save will do.
+PATIENT_SHARE, LEAST_PATIENCE_SECONDS = 1 / 3, 2.0
 
 
 async def checkpoint(action: Checkpoint, situation: Situation, job: LiveJob) -> Result:
@@ -30,13 +32,19 @@ async def checkpoint(action: Checkpoint, situation: Situation, job: LiveJob) -> 
 
 async def _save(action: Checkpoint, situation: Situation, job: LiveJob) -> Result:
     began = reported = time.monotonic()
-    writing = anyio.Event()
+    writing, stalled, furthest = anyio.Event(), anyio.CancelScope(), -1
+    patience = situation.seconds_left and max(LEAST_PATIENCE_SECONDS, situation.seconds_left * PATIENT_SHARE)
 
     def on_progress(answer: Answer) -> None:
-        nonlocal reported
+        nonlocal reported, furthest
         if answer.written_bytes is None:
             return  # only a sign of life
         writing.set()
+        if answer.written_bytes > furthest:  # the agent goes on reporting when the disk hangs
+            furthest = answer.written_bytes
+            # A framework's own save follows ours, takes about as long, and shows no progress.
+            allowed = action.timeout + 2 * max(time.monotonic() - began, job.save_seconds)
+            stalled.deadline = anyio.current_time() + allowed
         if time.monotonic() - reported >= PROGRESS_SECONDS:
             reported = time.monotonic()
             sizes = {"written_bytes": answer.written_bytes, "total_bytes": answer.total_bytes}
@@ -48,8 +56,10 @@ async def _save(action: Checkpoint, situation: Situation, job: LiveJob) -> Resul
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(buy_time)
-        stopping = situation.to_be_stopped is job
-        result = await job.ask_agents("checkpoint", action.timeout, on_progress, stopping=stopping)
+        options = {"stopping": situation.to_be_stopped is job, "patience": patience}
+        result = Result("timed_out", "the save has stopped making progress")
+        with stalled:
+            result = await job.ask_agents("checkpoint", action.timeout, on_progress, **options)
         tasks.cancel_scope.cancel()
     if result.outcome == "done" and writing.is_set():
         job.timed_save_seconds = time.monotonic() - began

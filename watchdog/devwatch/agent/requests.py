@@ -20,6 +20,7 @@ class Request:
     def __init__(self, link: Link, message: protocol.Message) -> None:
         self.timeout = float(message["timeout"])
         self.stopping = bool(message.get("stopping"))
+        self.patience = float(message.get("patience") or self.timeout)  # with a job that is not training
         self._id = message["id"]
         self._link = link
         self._generation = link.generation

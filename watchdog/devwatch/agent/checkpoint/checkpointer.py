@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -78,7 +79,7 @@ class Checkpointer:
                 self._answer(request, result)
             elif request.waited >= request.timeout:
                 self._answer(request, Result("timed_out", _NO_BOUNDARY))
-        self._any_forward.switch(on=self._would_settle())
+        self._any_forward.switch(on=self._would_settle(is_training=False))
         if (boundary := self.boundary) and boundary.moment.crew.size == 1 and not self.is_wanted():
             boundary.cancel()
             self.boundary = None
@@ -115,7 +116,9 @@ class Checkpointer:
             self.boundary = Boundary(crew, self._at_boundary, self.guard)
 
     def safe_point(self) -> None:
-        if self._save is None and self._would_settle() and steps.thread in (None, threading.get_ident()):
+        is_training = bool(steps.taken) and sys.modules["torch"].is_grad_enabled()
+        is_ours = self._save is None and steps.thread in (None, threading.get_ident())
+        if is_ours and self._would_settle(is_training=is_training):
             frames = stack()
             if not (devices.capturing() or is_updating_weights(frames)):
                 self._save_midway(frames, "no step boundary came in time")
@@ -225,10 +228,14 @@ class Checkpointer:
     def is_wanted(self) -> bool:
         return bool(self._requests) or self._sigterm_at is not None
 
-    def _would_settle(self) -> bool:
+    def _would_settle(self, *, is_training: bool) -> bool:
         if not steps.taken:  # only the script's callbacks can save, and any safe point will do
             return self.is_wanted()
-        late = any(request.waited >= SETTLE_AFTER * request.timeout for request in list(self._requests))
+        late = any(
+            request.waited >= SETTLE_AFTER * request.timeout
+            or (not is_training and request.waited >= request.patience)
+            for request in list(self._requests)
+        )
         return not self._needs_all_ranks and (
             late or self._sigterm_waited() >= SETTLE_AFTER * SIGTERM_PATIENCE_SECONDS
         )
