@@ -12,6 +12,7 @@ import torch
 
 from devwatch.agent import census
 from devwatch.agent.census import Census, walk
+from devwatch.model import Result
 
 KiB = 1024
 
@@ -24,7 +25,8 @@ def only_the_tests_variables(monkeypatch):
     monkeypatch.setattr(walk, "_globals", lambda _names: ())
 
 
-def take():
+def take(held=None):
+    """pytest makes some tests call locals(), which hides their variables. Those pass theirs in."""
     return Census(give_way=lambda: False, seconds=60)
 
 
@@ -130,11 +132,11 @@ def test_it_runs_none_of_the_jobs_code_and_survives_odd_tensors():
         def __torch_function__(cls, *arguments, **_):
             calls.append(arguments)
 
-    odd = [Proxy(), torch.Tensor._make_subclass(Traced, torch.ones(2)), torch.eye(2).to_sparse()]
-    odd += [torch.ones(1 << 30, device="meta"), odd]
+    things = [Proxy(), torch.Tensor._make_subclass(Traced, torch.ones(2)), torch.eye(2).to_sparse()]
+    things += [torch.ones(1 << 30, device="meta"), things]
     state = random.getstate()
-    [holder] = take().report(None)["holders"]
-    assert (holder["name"], holder["now"]["count"], holder["now"]["size"]) == ("odd", 2, 8)
+    [holder] = take(things).report(None)["holders"]
+    assert (holder["name"], holder["now"]["count"], holder["now"]["size"]) == ("held", 2, 8)
     assert not calls
     assert random.getstate() == state
 
@@ -145,6 +147,19 @@ def test_it_keeps_nothing_alive():
     assert census.take(give_way=lambda: False).outcome == "done"
     del batch
     assert watcher() is None
+
+
+def test_the_agents_own_tensors_are_not_the_jobs():
+    assert not take(Result("done", tensors(3))).report(None)["holders"]
+
+
+def test_it_leaves_a_scripts_own_copy_of_its_locals_alone():
+    def train(rate):
+        config = locals()
+        take()
+        return config
+
+    assert train(rate=3) == {"rate": 3}
 
 
 def test_another_thread_reports_the_trainers_stack_and_variables(monkeypatch):
@@ -166,10 +181,9 @@ def test_it_gives_way_to_a_save_at_once():
 
 
 def test_what_a_census_had_no_time_for_is_not_called_growth():
-    history = tensors(3)  # noqa: F841
     cut_short = Census(give_way=lambda: False, seconds=0)
     assert not cut_short.complete
-    assert take().report(cut_short)["holders"][0]["before"] is None
+    assert take(tensors(3)).report(cut_short)["holders"][0]["before"] is None
 
 
 def test_the_answer_fits_in_a_message_whatever_the_names():
@@ -179,7 +193,7 @@ def test_the_answer_fits_in_a_message_whatever_the_names():
     bag = Bag()
     vars(bag).update({"\N{SNOWMAN}" * 90 + str(n): tensors(1) for n in range(9)})
 
-    def descend(depth):
+    def descend(depth, bag=bag):
         return descend(depth - 1) if depth else census.take(give_way=lambda: False)
 
     detail = descend(40).detail

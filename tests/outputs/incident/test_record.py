@@ -71,8 +71,15 @@ def test_a_foreign_or_newer_file_is_refused(command, content, complaint, tmp_pat
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("command", ["report", "replay"])
+def test_an_impossible_size_is_refused(command, tmp_path, capsys):
+    (tmp_path / "record.jsonl").write_bytes(CONTENT.replace(b'"total":', b'"total":' + b"9" * 400))
+    assert main([command, str(tmp_path)]) == 2
+    assert "makes no sense" in capsys.readouterr().err
+
+
 def test_a_record_of_version_1_is_still_understood(capsys):
-    """The file was written by a real run, and is never made anew."""
+    """The file was cut down from a real run's, and is never made anew."""
     path = Path(__file__).with_name("version-1.jsonl")
     verdict = judge(record.load(path))
     assert (verdict.kind, verdict.cause.suspect.holder.name) == ("leak", "history")

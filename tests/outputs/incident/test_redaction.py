@@ -21,6 +21,11 @@ def test_a_command_loses_its_secrets_and_no_more(command, recorded):
     assert redact_command(["sh", "-c", command], secrets) == f"sh -c {recorded or command}"
 
 
+def test_a_traceback_is_cut_to_its_ends():
+    fields = {"message": "Caught an error.\n  File x\n    login('abc')\nNo space\n"}
+    assert redact_fields(fields, []) == {"message": "Caught an error.\nNo space"}
+
+
 def test_a_hooks_output_is_left_out():
     fields = {"action": "command", "detail": "exit status 1: HOME=/root", "seconds": 2}
     assert redact_fields(fields, []) == {"action": "command", "detail": "exit status 1", "seconds": 2}

@@ -89,7 +89,7 @@ def test_the_command_lists_what_would_have_fired_and_when(tmp_path, capsys):
     assert "No rule would have fired" in capsys.readouterr().out
     assert main(["replay", str(tmp_path), "--config", str(config)]) == 0
     row = " ".join(capsys.readouterr().out.splitlines()[1].split())
-    assert row == "12.00 s early cgroup 10.0 GiB log on train.py (and 4 more times)"
+    assert row == "12.00 s early cgroup 10.0 GiB log on train.py (5 times)"
     assert main(["replay", str(tmp_path), "--config", str(config), "--json"]) == 0
     assert [row["time"] - START for row in json.loads(capsys.readouterr().out)["decisions"]] == [
         12,

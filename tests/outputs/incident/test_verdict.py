@@ -2,7 +2,7 @@
 
 import pytest
 
-from devwatch.outputs.incident.entries import Baseline, Census, CensusEntry, Holder, Totals
+from devwatch.outputs.incident.entries import Baseline, Census, CensusEntry, ExitEntry, Holder, Totals
 from devwatch.outputs.incident.verdict import judge
 from tests.outputs.incident.simulation import JOB, TRAINER, Simulation
 from tests.support import GiB, MiB
@@ -42,7 +42,7 @@ def test_a_leak_is_told_with_its_pool_limit_process_rate_attempts_and_checkpoint
         "  tried       empty_cache freed 2.0 MiB (2 times); stop done",
         "  checkpoint  step 7, '/my runs/7.pt'",
         "  next        stop adding to `history`, or keep only what is needed; "
-        "then go on with `devwatch exec --resume CHECKPOINT`",
+        "to go on, call `devwatch.resume()` in the script and give `exec --resume CHECKPOINT`",
     ]
 
 
@@ -58,6 +58,15 @@ def test_a_leak_is_told_with_its_pool_limit_process_rate_attempts_and_checkpoint
 def test_a_holder_is_named_only_if_it_explains_the_growth(holders, kind, name):
     verdict = verdict_on(with_census(leaking(), *holders).stop())
     assert (verdict.kind, verdict.cause.suspect and verdict.cause.suspect.holder.name) == (kind, name)
+
+
+def test_a_run_that_was_rescued_and_then_finished_is_told_by_the_try_that_went_wrong():
+    run = leaking().event("checkpoint_saved", path="/7.pt", step=7).stop()
+    run.now += 1
+    run.event("job_restarting", None).history.add_note("again", ExitEntry(run.now, "200@2.00", 0))
+    verdict = verdict_on(run)
+    assert (verdict.kind, verdict.facts["tried"]) == ("leak", "stop done; restarted, and then it finished")
+    assert "--resume" not in verdict.facts["next"]
 
 
 def test_stairs_are_a_leak():

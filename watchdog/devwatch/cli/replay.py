@@ -14,11 +14,12 @@ from devwatch.text import format_bytes, format_seconds, printable
 
 
 def main(arguments: Namespace) -> int:
-    incident = record.load(record.find(Path(arguments.directory)))
-    result = replay(incident, loading.load(Path(arguments.config)) if arguments.config else None)
-    print(
-        _as_json(incident, result) if arguments.json else "\n".join(map(printable, _lines(incident, result)))
-    )
+    path = record.find(Path(arguments.directory))
+    incident, config = record.load(path), loading.load(Path(arguments.config)) if arguments.config else None
+    with record.blamed_for_nonsense(path):
+        result = replay(incident, config)
+        lines = map(printable, _lines(incident, result))
+        print(_as_json(incident, result) if arguments.json else "\n".join(lines))
     return 0
 
 
@@ -39,7 +40,7 @@ def _lines(incident: Record, result: Replay) -> Iterator[str]:
         actions = ", ".join(change.actions) + (
             f" on {change.job}" if change.job else ", with no job to blame"
         )
-        again = f" (and {count - 1} more times)" if count > 1 else ""
+        again = f" ({count} times)" if count > 1 else ""
         figures = f"{change.source:<8}{format_bytes(change.free):>10}{left:>11}"
         yield f"{moment:>12}  {change.rule:<{width}}  {figures}  {actions}{again}"
     yield "" if crossings else "No rule would have fired."

@@ -15,7 +15,8 @@ def main(arguments: Namespace) -> int:
     place = arguments.directory or configuration.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
     path = record.find(Path(place))
     incident = record.load(path)
-    content = report.as_text(incident) if arguments.text else report.as_page(incident)
+    with record.blamed_for_nonsense(path):
+        content = report.as_text(incident) if arguments.text else report.as_page(incident)
     if arguments.output == "-" or (arguments.text and not arguments.output):
         print(content)
         return 0

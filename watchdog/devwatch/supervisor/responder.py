@@ -42,12 +42,14 @@ class Responder:
         self._second_look, self._log = second_look, log
         self._running: dict[Firing, anyio.Event] = {}
         self._resting: dict[Firing, float] = {}
+        self._announced: dict[tuple[str, str], Reading] = {}  # by rule and pool, until it clears
         self._aside: set[anyio.Event] = set()
 
     def respond(self, decision: Decision) -> None:
         culprit = self._roster.jobs.get(decision.culprit or "")
         if decision.change == "cleared":
-            self._log.emit("rule_cleared", **self._facts(decision, None))
+            if self._announced.pop((decision.rule, decision.reading.pool), None):
+                self._log.emit("rule_cleared", **self._facts(decision, None))
             return
         rule = next(rule for rule in self._monitor.config.rules if rule.name == decision.rule)
         firing = rule.name, decision.reading.pool, decision.culprit if rule.ends_job else None
@@ -57,6 +59,9 @@ class Responder:
             return
         facts = self._facts(decision, culprit)
         self._log.emit("rule_fired", "warning", **facts)
+        state = self._monitor.state
+        self._announced = {key: pool for key, pool in self._announced.items() if engine.state_of(state, pool)}
+        self._announced[rule.name, decision.reading.pool] = decision.reading
         self._running[firing] = anyio.Event()
         self._tasks.start_soon(self._carry_out, firing, rule, decision, facts)
 

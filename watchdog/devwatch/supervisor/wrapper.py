@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -17,9 +17,10 @@ from devwatch.outputs.log import EventLog
 from devwatch.sources import visibility
 from devwatch.supervisor.announcing import Announcer
 from devwatch.supervisor.core import Supervisor, supervising
-from devwatch.supervisor.exec_incident import ExecIncident
-from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
+
+if TYPE_CHECKING:
+    from devwatch.supervisor.recording import Recorder
 
 STOPPED_STATUS = os.EX_TEMPFAIL  # 75: a scheduler may requeue on it
 SIGNAL_BLAME_SECONDS = 60.0  # a job that exits this soon after our signal was stopped by it
@@ -36,6 +37,8 @@ class Wrapper:
 
     async def run(self) -> int:
         """Returns the status to exit with; a negative one is a signal to die of."""
+        from devwatch.supervisor.exec_incident import ExecIncident  # the job's start does not wait for this
+
         launch = self._launch
         self._log.emit(
             "started", version=__version__, pid=os.getpid(), dry_run=launch.settings.config.dry_run
@@ -52,7 +55,7 @@ class Wrapper:
         self._log.emit("stopped", status=status)
         return status
 
-    async def _run_until_done(self, supervisor: Supervisor, recorder: Recorder) -> int:
+    async def _run_until_done(self, supervisor: Supervisor, recorder: "Recorder") -> int:
         for restarts_left in range(self._launch.restarts, -1, -1):
             step_before, self._died_of_memory = self._saved_step, False
             job, status = await self._run_once(supervisor, recorder)
@@ -75,7 +78,7 @@ class Wrapper:
             self._launch.start()
         return status
 
-    async def _run_once(self, supervisor: Supervisor, recorder: Recorder) -> tuple[LiveJob, int]:
+    async def _run_once(self, supervisor: Supervisor, recorder: "Recorder") -> tuple[LiveJob, int]:
         process, job = self._launch.process, self._describe_job()
         await self._roster.guard(job)
         self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit)

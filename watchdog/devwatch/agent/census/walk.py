@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 MOST_ITEMS = 400  # of a longer container only a sample is searched, and stands for the rest
 MOST_NAMED_KEYS, LONGEST_KEY, LONGEST_NAME = 32, 24, 100
+_UNSHARED = 3  # references to a frame's variables: its own, ours, and getrefcount's
 _PLAIN = frozenset({int, float, bool, complex, str, type(None), types.BuiltinFunctionType})
 _UNSEARCHED = (types.ModuleType, types.FrameType, types.CodeType)
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
@@ -84,7 +85,7 @@ class Walk:
 
 def _parts(found: Any, holder: Holder, stands_for: float) -> Iterator[Found]:
     kind = type(found)
-    if issubclass(kind, _UNSEARCHED):
+    if issubclass(kind, _UNSEARCHED) or str(kind.__module__).startswith("devwatch."):
         return
     if issubclass(kind, type):
         module = sys.modules.get(str(vars(found).get("__module__")))
@@ -157,10 +158,15 @@ def _globals(names: dict[str, Any]) -> Iterator[Found]:
 
 
 def _locals(frame: types.FrameType) -> Iterator[Found]:
-    code, names = frame.f_code, frame.f_locals
+    """Before Python 3.13 a function's `f_locals` is a copy that its frame keeps, and that locals() returns."""
+    code = frame.f_code
+    is_function = code.co_flags & inspect.CO_OPTIMIZED
+    if is_function and "locals" in code.co_names:
+        return iter(())  # asking would change a `config = locals()`
+    names = frame.f_locals
     variables = dict(names)
-    if code.co_flags & inspect.CO_OPTIMIZED and type(names) is dict and frame.f_trace is None:
-        # Before Python 3.13 this is a copy that the frame keeps, and it would keep a batch alive.
+    if is_function and type(names) is dict and frame.f_trace is None and sys.getrefcount(names) <= _UNSHARED:
+        # Left as it is, the copy would keep this step's batch alive.
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             names.pop(name, None)
     function = "" if code.co_name == "<module>" else f"{code.co_name}() in "

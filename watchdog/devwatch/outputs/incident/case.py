@@ -54,6 +54,10 @@ class Case:
     def was_stopped(self) -> bool:
         return self.end is not None and self.end.stopped
 
+    @property
+    def was_restarted(self) -> bool:
+        return any(self.end and event.time > self.end.time for event in self.record.events("job_restarting"))
+
     def died_of(self, number: signal.Signals) -> bool:
         return self.end is not None and signs.died_of(self.end, number)
 

@@ -53,7 +53,7 @@ def find_cause(case: Case) -> Cause:
     was_killed = case.died_of(signal.SIGKILL) or failure == "killed_worker"
     if was_killed and is_roomy and case.end and case.end.counter:
         return Cause("outside_kill")
-    return Cause("unknown", case.rise(case.use_in))
+    return Cause("unknown", None if is_roomy else case.rise(case.use_in))
 
 
 def allocator_figures(case: Case) -> tuple[int, int] | None:

@@ -64,6 +64,6 @@ def _last_at_or_below(points: Sequence[Point], level: float) -> int:
 
 
 def _climbed_before(points: Sequence[Point], height: int) -> bool:
-    """Whether the jump is only the last of some stairs, or of a climb that paused. The first quarter may be start-up."""
+    """Whether the jump only ends some stairs, or a climb that paused. The first quarter may be start-up."""
     settled = points[0][0] + (points[-1][0] - points[0][0]) / 4
     return points[-1][1] - next(size for time, size in points if time >= settled) >= height

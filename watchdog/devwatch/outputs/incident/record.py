@@ -1,5 +1,6 @@
 """Finding a record and reading it. The file may be cut off, damaged, foreign or from the future."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +79,15 @@ def load(path: Path) -> Record:
         raise UserError(f"{path}: {error}") from None
     record.is_live = is_being_written(path)
     return record
+
+
+@contextlib.contextmanager
+def blamed_for_nonsense(path: Path) -> Iterator[None]:
+    """A damaged entry can have the right shape and still hold what no machine could have read."""
+    try:
+        yield
+    except (OverflowError, TypeError) as error:
+        raise UserError(f"{path}: holds a value that makes no sense: {error}") from None
 
 
 def parse(chunks: Iterable[bytes]) -> Record:

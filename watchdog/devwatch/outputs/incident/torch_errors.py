@@ -21,6 +21,12 @@ class MemoryFailure(NamedTuple):
     allocated: int | None
     cached: int | None
 
+    @property
+    def headline(self) -> str:
+        """A loader passes its worker's error on as the last line of its own."""
+        lines = self.message.splitlines() or [""]
+        return lines[-1] if "in DataLoader worker" in lines[0] else lines[0]
+
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
         message = str(fields.get("message", ""))

@@ -12,7 +12,7 @@ from devwatch.model import Reading
 from devwatch.outputs.incident import phrases
 from devwatch.outputs.incident.case import Case
 from devwatch.outputs.incident.causes import Cause, Kind, allocator_figures, find_cause
-from devwatch.outputs.incident.entries import VerdictEntry
+from devwatch.outputs.incident.entries import ExitEntry, VerdictEntry
 from devwatch.outputs.incident.growth import Rise
 from devwatch.outputs.incident.record import Record
 from devwatch.text import format_bytes, format_seconds
@@ -47,7 +47,7 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
     kind: Kind = "kernel_oom_kill" if case.was_oom_killed else cause.kind
     facts = {
         "pool": case.reading and _pool(case, case.reading),
-        "error": case.failure and case.failure.message.partition("\n")[0][:LONGEST_DETAIL],
+        "error": case.failure and case.failure.headline[:LONGEST_DETAIL],
         "allocator": _allocator(case),
         "neighbour": _neighbour(case, cause.rise) if cause.kind == "neighbour" else None,
         "grew": _growth(case, cause),
@@ -169,6 +169,9 @@ def _attempts(case: Case) -> Iterator[str]:
     for (name, outcome), count in counts.items():
         result = f"freed {format_bytes(freed[name, outcome])}" if (name, outcome) in freed else outcome
         yield f"{name} {result}" + (f" ({count} times)" if count > 1 else "")
+    if case.was_restarted:
+        last = case.record.all(ExitEntry)[-1]
+        yield "restarted" + ", and then it finished" * (last.status == 0 and not last.stopped)
 
 
 def _checkpoint(case: Case) -> str | None:
@@ -194,6 +197,6 @@ def _advice(case: Case, cause: Cause) -> str:
     room = phrases.more_room(case.reading) if case.reading else "give it more memory"
     advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
     is_unfinished = case.has_no_ending or (case.end is not None and (case.end.stopped or case.end.status))
-    if is_unfinished and _last_save(case).get("path"):
-        advice += "; then go on with `devwatch exec --resume CHECKPOINT`"
+    if is_unfinished and not case.was_restarted and _last_save(case).get("path"):
+        advice += "; to go on, call `devwatch.resume()` in the script and give `exec --resume CHECKPOINT`"
     return advice
