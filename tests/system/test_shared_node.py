@@ -12,9 +12,7 @@ ATTACHED = "/opt/devwatch/bin/python -c 'import devwatch, time; devwatch.attach(
 
 @pytest.fixture
 def node(guest):
-    guest.run(
-        "useradd -m alice; useradd -m bob; install -m 644 hog.py /home/alice; install -m 644 hog.py /home/bob"
-    )
+    guest.run("useradd -m alice; useradd -m bob")
     yield guest
     guest.attempt(
         f"""
@@ -25,7 +23,7 @@ def node(guest):
 
 
 def start_job(guest, user, name, command, options=""):
-    guest.run(f"systemd-run --quiet --unit=job-{name} --uid={user} -p WorkingDirectory=~ {options} {command}")
+    guest.run(f"systemd-run --quiet --unit=job-{name} --uid={user} -p Type=exec {options} {command}")
     return int(guest.run(f"systemctl show --value -p MainPID job-{name}"))
 
 
@@ -41,7 +39,7 @@ def wait_until_seen(guest, user, pid):
 
 def test_the_service_stops_one_users_leak_and_keeps_every_job_across_its_own_death(node):
     node.run("devwatch service install; systemctl daemon-reload")
-    node.write(CONFIG, '[[job]]\nname = "hogs"\ncommand = "python3 hog.py"\n')
+    node.write(CONFIG, '[[job]]\nname = "hogs"\ncommand = "python3 .*hog.py"\n')
     node.run("systemctl start devwatch")
     steady = start_job(node, "alice", "steady", f"{HOG} --start 250 --stay 3600")
     attached = start_job(node, "bob", "attached", ATTACHED, "-p TemporaryFileSystem=/dev/shm:size=32M")
@@ -73,7 +71,9 @@ def test_a_user_runs_a_daemon_of_their_own_as_a_user_unit(node):
     node.run(f"{alice} systemctl --user reload devwatch")
 
     kills = node.oom_kills()
-    leak = f"--wait --pipe --unit=leak -p MemoryMax=300M {HOG} {SAVES} --take 2000 --rate 15"
-    assert "saved" in node.run(f"{alice} systemd-run --user {leak} | cat")
+    unit = "--unit=leak -p MemoryMax=300M -p StandardOutput=file:/home/alice/leak.out"
+    node.run(f"{alice} systemd-run --user {unit} {HOG} {SAVES} --take 2000 --rate 15")
+    node.wait_until(f"! {alice} systemctl --user is-active leak")
+    assert "saved" in node.run("cat /home/alice/leak.out"), node.run("journalctl -t devwatch")
     assert node.oom_kills() == kills
     assert json.loads(node.run(f"cd /; {alice} devwatch status --json"))["daemon"]

@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 
 from devwatch import limits
@@ -49,7 +49,7 @@ class _Frames:
         self._top = Top(unicode=not console.options.ascii_only)
         self._own: tuple[Onlooker, anyio.CancelScope] | None = None
 
-    async def next(self, height: int) -> Any:
+    async def next(self, height: int) -> RenderableType:
         board = await off_loop(ask_daemon)
         if board is None:
             board, origin = await self._look(), "no daemon: only watching"

@@ -9,7 +9,6 @@ from typing import Any
 
 from devwatch.config import tables
 from devwatch.config.addresses import hide_urls
-from devwatch.config.ownership import refuse_if_others_can_write
 from devwatch.config.schema import Config, Rule
 from devwatch.config.tables import located
 from devwatch.errors import UserError
@@ -29,6 +28,8 @@ def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             if path != DEFAULT_FILE:  # which is as much ours as the code is
+                from devwatch.config.ownership import refuse_if_others_can_write  # most runs have no file
+
                 refuse_if_others_can_write(path, os.fstat(file.fileno()))
             content = file.read(MAX_BYTES + 1)
     except OSError as error:

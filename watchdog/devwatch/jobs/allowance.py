@@ -24,7 +24,6 @@ class Allowance:
         return granted
 
     async def spend(self, amount: float) -> None:
-        """Waits until the debt, if this leaves one, is paid off."""
+        """Waits until any debt is paid off. Even within a burst, other tasks get their turn."""
         self._left = self.left - amount
-        if self._left < 0:
-            await anyio.sleep(-self._left / self._per_second)
+        await anyio.sleep(max(0.0, -self._left) / self._per_second)

@@ -89,10 +89,11 @@ def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool
         threshold = rule.pressure_above * (CLEAR_PRESSURE_FACTOR if loosely else 1)
         if pool.reading.pressure is None or pool.reading.pressure <= threshold:
             return None
-    if forecast and rule.exhausted_within is not None and pool.seconds_left is None:
+    asks_forecast = forecast and rule.exhausted_within is not None
+    if asks_forecast and pool.seconds_left is None:
         return None
     jobs = _covered(rule, pool.jobs)
-    if forecast and rule.exhausted_within is not None and not _time_is_short(rule, pool, None, loosely):
+    if asks_forecast and not _time_is_short(rule, pool, None, loosely):
         # With a suspect, only its save counts. Otherwise a job with a long save concerns just itself.
         jobs = [job for job in jobs if _time_is_short(rule, pool, pool.suspect or job, loosely)]
         if not jobs:
