@@ -40,7 +40,7 @@ def test_a_neighbour_in_the_same_cgroup_is_named(guest):
     script = f"""
         {DEVWATCH} exec --log-file job.jsonl -- sh -c 'until [ -e job.over ]; do sleep 1; done' &
         until grep -qs job_started job.jsonl; do sleep 1; done
-        python3 /var/tmp/hog.py neighbour --take 2000 --rate 15
+        python3 /var/tmp/hog.py neighbour --take 2000 --rate 10
         touch job.over
         wait
     """

@@ -2,7 +2,16 @@
 
 import pytest
 
-from devwatch.outputs.incident.entries import Baseline, Census, CensusEntry, ExitEntry, Holder, Totals
+from devwatch.outputs.incident.entries import (
+    Baseline,
+    Census,
+    CensusEntry,
+    ExitEntry,
+    Holder,
+    Totals,
+    VerdictEntry,
+)
+from devwatch.outputs.incident.report import as_page
 from devwatch.outputs.incident.verdict import judge
 from tests.outputs.incident.simulation import JOB, TRAINER, Simulation
 from tests.support import GiB, MiB
@@ -102,10 +111,21 @@ def test_a_steady_job_near_its_limit_is_no_leak(use):
 
 def test_a_small_growing_neighbour_is_blamed_and_not_the_large_steady_job():
     run = Simulation().run(999, 12 * GiB, others=lambda t: t * 30 * MiB, until=SLOW)
-    consumer = {"consumer": "rsync", "consumer_pid": 7, "consumer_bytes": 3 * GiB}
-    run.event("action_finished", None, action="stop", rule=SLOW, outcome="skipped", **consumer)
+    for name, size in (("rsync", 3 * GiB), ("whoever was left", MiB)):
+        consumer = {"consumer": name, "consumer_pid": 7, "consumer_bytes": size}
+        run.event("action_finished", None, action="stop", rule=SLOW, outcome="skipped", **consumer)
     verdict = verdict_on(run.exit(0))
     assert (verdict.kind, verdict.facts["neighbour"]) == ("neighbour", "rsync (PID 7), which held 3.0 GiB")
+
+
+def test_the_daemons_incident_on_a_pool_blames_no_job():
+    run = Simulation().run(999, GiB, others=lambda t: t * 30 * MiB, until=SLOW).record()
+    run.header.command = "run"
+    run.entries.append(VerdictEntry(run.end, "", "", pool="/slurm/job_7"))
+    verdict = judge(run)
+    assert verdict.summary == "Room was short in the cgroup's RAM, and no job was shown to be the cause."
+    assert "30.0 MiB/s" in verdict.facts["grew"]
+    assert "<svg" in as_page(run)
 
 
 @pytest.mark.parametrize(("status", "ago"), [(-9, 0), (137, 0), (1, 40)])

@@ -66,7 +66,9 @@ def _summary(case: Case, cause: Cause) -> str:
     if case.failure and case.failure.kind == "shm":
         pool = "/dev/shm"
     finding = phrases.FINDINGS[cause.kind].format(job=case.name, pool=pool)
-    if case.was_oom_killed and cause.kind == "unknown":
+    if case.job is None and cause.kind == "neighbour":
+        finding = f"Room was short in {pool}, and no job was shown to be the cause"
+    elif case.was_oom_killed and cause.kind == "unknown":
         finding = "What filled it came too fast to be seen"
     return " ".join(f"{sentence}." for sentence in (_fate(case, pool), finding) if sentence)
 
@@ -113,10 +115,14 @@ def _allocator(case: Case) -> str | None:
 
 
 def _neighbour(case: Case, rise: Rise | None) -> str:
+    others = ((case.reading and case.reading.used) or 0) - (case.use or 0)
+    to_explain = rise.amount if rise else others
     named = [action for action in case.finished_actions() if isinstance(action.get("consumer_bytes"), int)]
-    if named:
-        name, pid, size = (named[-1].get(key) for key in ("consumer", "consumer_pid", "consumer_bytes"))
-        return f"{name} (PID {pid}), which held {format_bytes(size or 0)}"
+    # A search that came just after the neighbour had died has named some bystander.
+    found = max(named, key=lambda action: action["consumer_bytes"], default=None)
+    if found and found["consumer_bytes"] >= to_explain / 4:
+        size = format_bytes(found["consumer_bytes"])
+        return f"{found.get('consumer')} (PID {found.get('consumer_pid')}), which held {size}"
     first, last = case.during(rise)[0] if rise else None, case.run_up[-1]
     before = {job.id: job.use.get(case.pool or "") or 0 for job in first.sample.jobs} if first else {}
     taken = {
@@ -124,14 +130,13 @@ def _neighbour(case: Case, rise: Rise | None) -> str:
         for job in last.sample.jobs
         if job.id != case.job_id
     }
-    others = ((case.reading and case.reading.used) or 0) - (case.use or 0)
-    if taken and max(taken.values()) > (rise.amount if rise else others) / 2:
+    if taken and max(taken.values()) > to_explain / 2:
         return f"{max(taken, key=taken.__getitem__)}, which took {format_bytes(max(taken.values()))}"
     listed = (case.reading and case.reading.processes) or {}
     if strangers := {pid: size for pid, size in listed.items() if pid not in case.processes}:
         pid = max(strangers, key=strangers.__getitem__)
         return f"PID {pid}, which held {format_bytes(strangers[pid])}"
-    return f"processes outside {case.name}, which held {format_bytes(others)}"
+    return f"processes that the record does not name, which held {format_bytes(others)}"
 
 
 def _growth(case: Case, cause: Cause) -> str | None:
