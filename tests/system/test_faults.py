@@ -33,7 +33,7 @@ def test_a_leak_is_still_stopped_when_the_output_disk_is(guest, fault):
     guest.run("mount -t tmpfs -o size=4M scratch /mnt")
     try:
         guest.run(fault)
-        wrapper = "-p WorkingDirectory=/mnt /opt/devwatch/bin/devwatch exec --"
+        wrapper = "--working-directory=/mnt /opt/devwatch/bin/devwatch exec --"
         outcome = run_job(guest, f"{HOG} {SAVES} --take 2000 --rate 40", wrapper=wrapper)
     finally:
         guest.run("umount /mnt")

@@ -69,6 +69,6 @@ class TestALeakUnderMemoryMax:
         service.write(CONFIG, SELECT_JOB)
         service.run("systemctl start devwatch")
         command = SCENARIOS["steady leak, cgroup"].command
-        outcome = run_job(service, command, wrapper="--uid=nobody -p WorkingDirectory=/")
-        assert outcome.ending == "saved", journal(service)
+        outcome = run_job(service, command, wrapper="--uid=nobody --working-directory=/")
+        assert outcome.ending == "saved", outcome.output + journal(service)
         assert "pool=/system.slice/job.service" in journal(service, "-p warning")
