@@ -15,7 +15,7 @@ from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure, cpu_seconds, run
 from tests.support import REPOSITORY, MiB
 from tests.support.jobs import hog
 
-SETTLE_SECONDS, SECONDS = 8, 60
+SETTLE_SECONDS, SECONDS = 8, 30
 
 
 def idle():

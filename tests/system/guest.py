@@ -67,9 +67,11 @@ def booted(cgroup="v2", megabytes=1024):
                 with control.makefile("rw") as port:
                     assert port.readline().strip() == "ready"
                     guest = Guest(port, share)
-                    guest.run(
-                        "cp -r /share/helpers/* /root; cp hog.py /var/tmp; pip install --quiet --no-index --no-deps /share/*.whl"
+                    guest.wait_until(
+                        "mkdir -p /share && mount -t 9p -o trans=virtio,msize=512000 share /share"
                     )
+                    guest.run("cp -r /share/helpers/* /root; cp hog.py /var/tmp")
+                    guest.run("pip install --quiet --no-index --no-deps /share/*.whl")
                     yield guest
             finally:
                 qemu.kill()

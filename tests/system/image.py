@@ -51,7 +51,9 @@ SERVANT_UNIT = """
 
 def image():
     """The folder that holds `disk`, `kernel` and `initrd`."""
-    recipe = hashlib.sha256(repr((PACKAGES, ENVIRONMENTS, SERVANT, SERVANT_UNIT)).encode()).hexdigest()[:12]
+    recipe = hashlib.sha256(repr((PACKAGES, ENVIRONMENTS, Path(__file__).read_text())).encode()).hexdigest()[
+        :12
+    ]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "devwatch-tests"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:
@@ -96,7 +98,7 @@ def _build(root, image):
     shutil.rmtree(root / "wheels")
     write(root / "usr/local/lib/servant.py", SERVANT)
     write(root / "etc/systemd/system/servant.service", SERVANT_UNIT)
-    write(root / "etc/fstab", "/dev/vda / ext4 rw 0 0\nshare /share 9p trans=virtio,msize=512000 0 0\n")
+    write(root / "etc/fstab", "/dev/vda / ext4 rw 0 0\n")
     for link in (root / "etc/systemd/system").glob("*.wants/*"):
         if link.name.startswith(("earlyoom", "nohang")) or link.suffix == ".timer":
             link.unlink()

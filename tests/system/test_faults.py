@@ -9,7 +9,8 @@ def test_a_vanishing_cgroup_harms_neither_the_job_nor_the_watch(guest):
     guest.run(f"""
         mkdir /sys/fs/cgroup/passing; echo 300M > /sys/fs/cgroup/passing/memory.max
         job='echo $$ > /sys/fs/cgroup/passing/cgroup.procs; exec {HOG} --start 100 --stay 20'
-        (devwatch exec --log-level debug --log-file job.jsonl -- sh -c "$job" > job.out 2> job.err; echo $? > job.status) &
+        export DEVWATCH_LOG_LEVEL=debug DEVWATCH_LOG_FILE=job.jsonl
+        (devwatch exec -- sh -c "$job" > job.out 2> job.err; echo $? > job.status) &
     """)
     guest.wait_until("grep -s /passing job.jsonl && grep ready job.out")
     guest.run("cd /sys/fs/cgroup; cat passing/cgroup.procs > cgroup.procs; rmdir passing")

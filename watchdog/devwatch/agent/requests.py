@@ -66,8 +66,9 @@ class WorkQueue:
 
 
 def describe(error: BaseException) -> str:
-    """An error as text that fits in a message."""
-    return f"{type(error).__name__}: {error}"[:1000]
+    """An error as text that fits in a message. A loader worker's has its real cause in the last line."""
+    text = f"{type(error).__name__}: {error}"
+    return text if len(text) <= 1000 else f"{text[:600]}\n...\n{text[-395:]}"
 
 
 def _perform(request: Request, work: Callable[[], Result]) -> None:

@@ -7,21 +7,23 @@ import sys
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from devwatch import limits
-from devwatch.config import settings as configuration
-from devwatch.config.tables import located
+from devwatch.config import options
 from devwatch.config.units import parse_size
-from devwatch.errors import UserError
+from devwatch.errors import UserError, located
 from devwatch.jobs.environment import job_environment
 from devwatch.jobs.launching import Launch, end_as
 from devwatch.jobs.listening import private_socket
 from devwatch.jobs.run_folder import RunFolder
+from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.sources.cgroup import read_cgroup
 from devwatch.sources.host import Host
 
-DEFAULT_OUTPUT_DIR = "devwatch-output"
+if TYPE_CHECKING:
+    from devwatch.config.settings import Settings
+
 # With less room than this, a job could use it all while the supervisor loads, so the supervisor loads first.
 ROOM_FOR_A_HEAD_START = 2 << 30
 
@@ -35,12 +37,9 @@ def main(arguments: Namespace) -> NoReturn:
         raise UserError("--restarts: cannot be negative")
     if arguments.resume and not Path(arguments.resume).exists():
         raise UserError(f"--resume: {arguments.resume} does not exist")
-    settings, fractions, limit = (
-        configuration.resolve(flags),
-        limits.read_fractions(os.environ),
-        _limit(flags),
-    )
-    log_file = configuration.open_log_file(flags)
+    fractions, limit = limits.read_fractions(os.environ), _limit(flags)
+    settings = _settings(flags) if options.changes_config(flags) else None  # the defaults need no check
+    log_file = options.open_log_file(flags)
     if _room(limit) < ROOM_FOR_A_HEAD_START:
         import_module("devwatch.supervisor.wrapper")
 
@@ -55,30 +54,27 @@ def main(arguments: Namespace) -> NoReturn:
             address,
             run_dir=folder and folder.path,
             resume_dir=arguments.resume and Path(arguments.resume).absolute(),
-            save_on_sigterm=any(rule.on_signal and rule.saves for rule in settings.config.rules),
-            dry_run=settings.config.dry_run,
+            save_on_sigterm=settings and any(rule.on_signal and rule.saves for rule in settings.config.rules),
+            dry_run=settings and settings.config.dry_run,
         )
         path = folder.path if folder else None
         launch = Launch(
-            argv,
-            environ,
-            settings,
-            fractions,
-            limit,
-            arguments.restarts,
-            listener,
-            address,
-            path,
-            folder_problem,
+            argv, environ, fractions, limit, arguments.restarts, listener, address, path, folder_problem
         )
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited ignored, the job's status would be lost
         stack.callback(launch.relay.close)
         launch.start()
-        status = _supervise(launch, log_file)
+        status = _supervise(launch, settings, log_file)
     end_as(status)
 
 
-def _supervise(launch: Launch, log_file: int | None) -> int:
+def _settings(flags: dict[str, object]) -> "Settings":
+    from devwatch.config.settings import resolve  # a third of all that would delay the job
+
+    return resolve(flags)
+
+
+def _supervise(launch: Launch, settings: "Settings | None", log_file: int | None) -> int:
     """Whatever goes wrong in devwatch, the job runs on and its status is passed on."""
     try:
         import anyio
@@ -86,9 +82,10 @@ def _supervise(launch: Launch, log_file: int | None) -> int:
         from devwatch.outputs.log import EventLog
         from devwatch.supervisor.wrapper import Wrapper
 
-        log = EventLog(launch.settings.config, log_file, unspoken=("started", "stopped", "incident_written"))
+        settings = settings or _settings({})
+        log = EventLog(settings.config, log_file, unspoken=("started", "stopped", "incident_written"))
         try:
-            return anyio.run(Wrapper(launch, log).run)
+            return anyio.run(Wrapper(launch, settings, log).run)
         finally:
             log.close()
     except Exception:  # noqa: BLE001
@@ -101,7 +98,7 @@ def _supervise(launch: Launch, log_file: int | None) -> int:
 
 
 def _limit(flags: dict[str, object]) -> int | None:
-    origin, text = configuration.choose("limit", flags)
+    origin, text = options.choose("limit", flags)
     if text is None:
         return None
     with located(origin):
@@ -117,7 +114,7 @@ def _room(limit: int | None) -> int:
 
 def _claim_folder(flags: dict[str, object], argv: list[str]) -> tuple[RunFolder | None, str | None]:
     """A read-only working directory is no reason not to guard the job, but a folder that was asked for is."""
-    origin, chosen = configuration.choose("output_dir", flags)
+    origin, chosen = options.choose("output_dir", flags)
     output_dir = Path(chosen or DEFAULT_OUTPUT_DIR)
     try:
         return RunFolder(output_dir, argv, os.environ), None

@@ -4,15 +4,16 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from devwatch.config import settings as configuration
+from devwatch.config import options
 from devwatch.errors import UserError
 from devwatch.outputs.incident import record, report
-from devwatch.outputs.incident.storage import DEFAULT_OUTPUT_DIR, REPORT_NAME
+from devwatch.outputs.incident.storage import REPORT_NAME
+from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.text import printable
 
 
 def main(arguments: Namespace) -> int:
-    place = arguments.directory or configuration.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
+    place = arguments.directory or options.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
     path = record.find(Path(place))
     incident = record.load(path)
     with record.blamed_for_nonsense(path):

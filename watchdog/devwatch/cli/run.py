@@ -8,7 +8,8 @@ from pathlib import Path
 import anyio
 
 from devwatch import limits, protocol
-from devwatch.config import settings as configuration
+from devwatch.config import options
+from devwatch.config.settings import resolve
 from devwatch.jobs.listening import daemon_socket
 from devwatch.outputs.log import EventLog
 from devwatch.supervisor.daemon import run_daemon
@@ -16,10 +17,10 @@ from devwatch.supervisor.daemon import run_daemon
 
 def main(arguments: Namespace) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)  # until the loop takes it over
-    settings, fractions = configuration.resolve(vars(arguments)), limits.read_fractions(os.environ)
-    _, output_dir = configuration.choose("output_dir", vars(arguments))
+    settings, fractions = resolve(vars(arguments)), limits.read_fractions(os.environ)
+    _, output_dir = options.choose("output_dir", vars(arguments))
     with daemon_socket(Path(arguments.socket or protocol.daemon_addresses()[0])) as listener:
-        log = EventLog(settings.config, configuration.open_log_file(vars(arguments)))
+        log = EventLog(settings.config, options.open_log_file(vars(arguments)))
         try:
             anyio.run(run_daemon, settings, fractions, listener, log, output_dir)
         finally:

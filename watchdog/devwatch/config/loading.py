@@ -10,8 +10,7 @@ from typing import Any
 from devwatch.config import tables
 from devwatch.config.addresses import hide_urls
 from devwatch.config.schema import Config, Rule
-from devwatch.config.tables import located
-from devwatch.errors import UserError
+from devwatch.errors import UserError, located
 from devwatch.text import suggest
 
 DEFAULT_FILE = Path(__file__).with_name("watch.toml")

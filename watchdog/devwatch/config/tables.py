@@ -1,14 +1,12 @@
 """Turns TOML tables into the schema's structs, key by key, so that every error can say where it is."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
 from devwatch.config.schema import ACTIONS, Action, Config
-from devwatch.errors import UserError
+from devwatch.errors import located
 from devwatch.text import suggest
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -22,15 +20,6 @@ _TOML_WORDS = {
     "`array`": "a list in brackets",
     "`object`": "a table",
 }
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Prefixes any complaint from inside with where it arose."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{place}: {error}") from None
 
 
 def build(kind: type[S], table: object) -> S:

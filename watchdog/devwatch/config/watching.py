@@ -1,19 +1,21 @@
 """Hot reload.
 
-Watching the file itself misses every save-by-rename after the first, and watching for its name misses a
-swapped symlink. So any change in its folder only prompts a read, and the bytes decide. A slow timer covers
-filesystems that send no notifications.
+A thread looks at whatever file the path leads to now. Unlike notifications, that sees a save by rename, a
+swapped symlink anywhere on the way and a change over NFS alike, and it costs less than watchfiles' own loop.
+A change only prompts a read: the bytes decide.
 """
 
 import fcntl
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import anyio
-import watchfiles
 
 from devwatch.config import loading
 from devwatch.config.schema import Config
@@ -22,10 +24,9 @@ from devwatch.errors import UserError
 from devwatch.model import Emit
 from devwatch.threads import off_loop
 
-POLL_SECONDS = 10.0
+LOOK_SECONDS = 0.6
 SETTLE_SECONDS = 0.15  # a file must stand still this long
 WRITER_PATIENCE_SECONDS = 10.0  # NFS always claims that there is a writer
-_STEP_MILLISECONDS = 250  # how often watchfiles wakes to look; its default costs an idle daemon too much
 
 
 class ConfigWatcher:
@@ -35,17 +36,17 @@ class ConfigWatcher:
         self._overrides = settings.overrides
         self._apply = apply
         self._emit = emit
-        self._prompted = anyio.Event()
         self._reloading = anyio.Lock()
 
     async def run(self) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch_folders)
+        stop = threading.Event()
+        try:
             while True:
+                before = await off_loop(self._identity)
                 await self.reload(only_if_changed=True)
-                with anyio.move_on_after(POLL_SECONDS):
-                    await self._prompted.wait()
-                self._prompted = anyio.Event()
+                await off_loop(partial(self._wait_for_change, before, stop))
+        finally:
+            stop.set()
 
     async def reload(self, *, only_if_changed: bool = False) -> None:
         async with self._reloading:
@@ -72,6 +73,23 @@ class ConfigWatcher:
             if content == earlier and not being_written:
                 return content
 
+    def _wait_for_change(self, before: object, stop: threading.Event) -> None:
+        while not stop.is_set() and self._identity() == before:
+            time.sleep(LOOK_SECONDS)
+
+    def _identity(self) -> object:
+        try:
+            descriptor = os.open(
+                self._path, os.O_RDONLY | os.O_NONBLOCK
+            )  # unlike stat, this asks an NFS server
+            try:
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return error.errno
+        return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
     def _read(self) -> bytes | str:
         try:
             return loading.read(self._path)
@@ -97,42 +115,8 @@ class ConfigWatcher:
             return isinstance(error, BlockingIOError)
         return False
 
-    async def _watch_folders(self) -> None:
-        while True:
-            try:
-                await self._watch_until_links_change()
-            except Exception:  # noqa: BLE001 - out of inotify watches, say; reading often does as well
-                for _ in range(int(POLL_SECONDS * 2)):
-                    await anyio.sleep(0.5)
-                    self._prompted.set()
 
-    async def _watch_until_links_change(self) -> None:
-        folders, stop = await off_loop(self._folders), anyio.Event()
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._accompany_watch, stop)
-            async for _ in watchfiles.awatch(
-                *folders,
-                watch_filter=None,
-                debounce=_STEP_MILLISECONDS,
-                step=_STEP_MILLISECONDS,
-                stop_event=stop,
-                recursive=False,
-            ):
-                self._prompted.set()
-                if await off_loop(self._folders) != folders:
-                    stop.set()
-
-    async def _accompany_watch(self, stop: anyio.Event) -> None:
-        try:
-            await anyio.sleep(SETTLE_SECONDS)
-            self._prompted.set()  # for a save that came just before the watch began
-            await stop.wait()
-        finally:
-            stop.set()  # awatch's thread does not notice a cancellation
-
-    def _folders(self) -> set[Path]:
-        """Where a save can happen: beside the file, beside what it links to, and beside a linked folder."""
-        links = [folder.parent for folder in self._path.parents if folder.is_symlink()]
-        return {Path(os.path.realpath(folder)) for folder in (self._path.parent, *links)} | {
-            Path(os.path.realpath(self._path)).parent
-        }
+def watcher_for(settings: Settings, apply: Callable[[Config], None], emit: Emit) -> ConfigWatcher | None:
+    """None without a file, and for a pipe, as from <(...), which can be read only once."""
+    path = settings.path
+    return ConfigWatcher(path, settings, apply, emit) if path and path.is_file() else None

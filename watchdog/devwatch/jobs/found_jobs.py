@@ -81,7 +81,7 @@ class FoundJobs(Roster):
     async def _take_census(self) -> None:
         rest = min(self._census_cost / CALM_DUTY, LONGEST_CALM_SECONDS)
         is_due = anyio.current_time() - self._counted_at >= rest or self._has_news()
-        if is_due and (self._finder.selectors or self._peers or self.jobs):
+        if is_due and not self._is_idle:
             least_rest = min(self._census_cost / BUSY_DUTY, LONGEST_BUSY_SECONDS)
             await anyio.sleep_until(self._counted_at + least_rest)  # however often users announce jobs
             began = time.thread_time()
@@ -93,6 +93,10 @@ class FoundJobs(Roster):
             await self._seat_peers()
             self._release_unwanted()
         self.counted.set()
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._finder.selectors or self._peers or self.jobs)
 
     def _has_news(self) -> bool:
         jobs = self.jobs.values()

@@ -18,7 +18,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from devwatch.config.settings import Settings
 from devwatch.errors import UserError
 from devwatch.jobs.relay import SignalRelay
 
@@ -37,7 +36,6 @@ class Launch:
 
     argv: Sequence[str]
     environ: Mapping[str, str]
-    settings: Settings
     fractions: Mapping[str, float]
     limit: int | None
     restarts: int

@@ -62,10 +62,17 @@ class Roster(ABC):
                     if self._is_due(job):
                         tasks.start_soon(job.measure)  # apart, so that one stuck job holds up no other
                 shortest = min(LONGEST_GAP, max(SHORTEST_GAP, (time.thread_time() - began) / HURRIED_DUTY))
-                with anyio.move_on_after(shortest if self._hurried else LONGEST_GAP):
+                with anyio.move_on_after(
+                    None if self._is_idle else shortest if self._hurried else LONGEST_GAP
+                ):
                     await self._prompted.wait()
                 if self._prompted.is_set():
                     self._prompted = anyio.Event()
+
+    @property
+    def _is_idle(self) -> bool:
+        """Whether there is nothing to look for until the next prompt."""
+        return False
 
     def _is_due(self, job: LiveJob) -> bool:
         if job.is_being_measured:

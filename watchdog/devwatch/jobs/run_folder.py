@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from devwatch.protocol import DEFAULT_OUTPUT_DIR
+
 _LOCK, _FINISHED = ".lock", ".finished"
 
 
@@ -36,7 +38,7 @@ class RunFolder:
                 self._output_dir.rmdir()
 
     def _lock(self) -> bool:
-        self._made_output_dir = self._output_dir.name == "devwatch-output" or not self._output_dir.exists()
+        self._made_output_dir = self._output_dir.name == DEFAULT_OUTPUT_DIR or not self._output_dir.exists()
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         try:

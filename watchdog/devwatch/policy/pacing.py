@@ -6,19 +6,25 @@ from devwatch.policy.engine import PoolState, State
 
 FASTEST_FILL = 4 << 30  # bytes a second; about what a few threads can fault in
 SHORTEST_FILL_SECONDS = 1 / 8  # however small a pool is
-STEADY_GAP = 0.04  # keeps a job that sits just short of a line under 2% of a core
+STEADY_GAP = 0.06  # keeps a job that sits just short of a line under 2% of a core
 FALLING_GAP = 0.003
 UNHURRIED_GAP = 0.25  # for a pool with no job to act on, and for devices, whose drivers are slow to ask
+PRESSING_SECONDS = 2.0
+NEAR_SECONDS, NEAR_SHARE = 10.0, 1 / 5
 
 
 def next_gap(state: State, now: float, interval: float) -> float:
     return min([interval, *(_gap(current, now) for current in state.values() if current.seen == now)])
 
 
-def fell_since(state: State, time: float) -> bool:
-    """Whether any pool has reached a new low since then."""
+def is_pressing(state: State, now: float) -> bool:
+    """Whether a pool has just reached a new low near a line, so that who is taking it must be known quickly."""
     return any(
-        len(current.trend.points) > 1 and current.trend.points[-1].time > time for current in state.values()
+        len(current.trend.points) > 1
+        and now - current.trend.points[-1].time < PRESSING_SECONDS
+        and _distance_to_next_line(current)
+        < max(current.falling * NEAR_SECONDS, current.pool.total * NEAR_SHARE)
+        for current in state.values()
     )
 
 

@@ -11,8 +11,8 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from devwatch.model import Reading
 from devwatch.sources import kernel_files
@@ -21,8 +21,7 @@ from devwatch.sources.kernel_files import ROOT, field, read_optional, required_f
 _NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest page-aligned 63-bit number
 
 
-@dataclass(frozen=True, slots=True)
-class Level:
+class Level(NamedTuple):
     """One cgroup on the way from a process up to the mount point."""
 
     path: str
@@ -83,7 +82,7 @@ class Level:
         return Reading("cgroup", self.path, limit, _free(limit, usage, cache), reclaimable=swap + slab)
 
     def _required(self, name: str) -> bytes:
-        return kernel_files.read(f"{self.folder}/memory.{name}")
+        return kernel_files.read_short(f"{self.folder}/memory.{name}")
 
     def _optional(self, name: str) -> bytes:
         return read_optional(f"{self.folder}/memory.{name}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from devwatch.model import Reading
 from devwatch.sources import kernel_files
 from devwatch.sources.kernel_files import ROOT, field, required_field
 
+PRESSURE_SECONDS = 2.0  # how often the kernel updates its averages
 _ARC_FIELD = re.compile(rb"^(size|c_min) +\d+ +(\d{1,20})$", re.MULTILINE)
 
 
@@ -21,6 +24,9 @@ class Host:
         self._arcstats = str(root / "proc/spl/kstat/zfs/arcstats")
         self._is_mac = sys.platform == "darwin" and root == ROOT
         self.swap_free = 0  # as of the last reading; it bounds what a cgroup can swap
+        self._has_arc = True
+        self._last_pressure: float | None = None
+        self._slow_files_due = 0.0
 
     def read(self) -> Reading:
         if self._is_mac:
@@ -28,18 +34,19 @@ class Host:
 
             return mach.read_host()
         try:
-            meminfo = kernel_files.read(self._meminfo)
+            meminfo = kernel_files.read_short(self._meminfo)
             total, free = required_field(meminfo, "MemTotal"), required_field(meminfo, "MemAvailable")
         except (OSError, ValueError) as error:
             return Reading("host", "host", reason=f"cannot read {self._meminfo}: {error}")
         self.swap_free = field(meminfo, "SwapFree") or 0
+        arc = self._shrinkable_arc() if self._has_arc else 0
+        if time.monotonic() >= self._slow_files_due:
+            self._slow_files_due = time.monotonic() + PRESSURE_SECONDS
+            self._last_pressure = kernel_files.pressure(self._pressure)
+            self._has_arc = os.access(self._arcstats, os.R_OK)
+        # MemAvailable already counts slab.
         return Reading(
-            "host",
-            "host",
-            total,
-            free,
-            reclaimable=self.swap_free + self._shrinkable_arc(),  # MemAvailable already counts slab
-            pressure=kernel_files.pressure(self._pressure),
+            "host", "host", total, free, reclaimable=self.swap_free + arc, pressure=self._last_pressure
         )
 
     def shared_with(self, device: Reading) -> Reading:

@@ -31,6 +31,15 @@ def read_optional(path: str | Path) -> bytes:
         return b""
 
 
+def read_short(path: str) -> bytes:
+    """For a file that the kernel writes out in one piece, such as meminfo or a cgroup's. It saves a call."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _CHUNK)
+    finally:
+        os.close(descriptor)
+
+
 def field(content: bytes, key: str) -> int | None:
     """The number after `key` in a file of "key value" or "Key: value kB" lines, in bytes."""
     match = _field_pattern(key).search(b"\n" + content)

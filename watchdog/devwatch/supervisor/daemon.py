@@ -9,7 +9,7 @@ import anyio
 
 from devwatch import __version__
 from devwatch.config.settings import Settings
-from devwatch.config.watching import ConfigWatcher
+from devwatch.config.watching import watcher_for
 from devwatch.jobs.found_jobs import FoundJobs
 from devwatch.outputs.board import Board
 from devwatch.outputs.log import EventLog
@@ -35,10 +35,7 @@ async def run_daemon(
             monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
             monitor.observers.append(board.observe)
             roster.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
-            watcher = (
-                ConfigWatcher(settings.path, settings, supervisor.apply, log.emit) if settings.path else None
-            )
-            if watcher:
+            if watcher := watcher_for(settings, supervisor.apply, log.emit):
                 supervisor.tasks.start_soon(watcher.run)
             log.emit(
                 "started",

@@ -12,6 +12,7 @@ import anyio
 from devwatch.model import Event
 from devwatch.outputs.incident import storage
 from devwatch.outputs.incident.entries import VerdictEntry, encode
+from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
@@ -37,7 +38,7 @@ class _Episode:
 class DaemonIncidents:
     def __init__(self, supervisor: Supervisor, output_dir: str | None) -> None:
         state_directory = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        self._output_dir = Path(output_dir or state_directory or storage.DEFAULT_OUTPUT_DIR).absolute()
+        self._output_dir = Path(output_dir or state_directory or DEFAULT_OUTPUT_DIR).absolute()
         self._supervisor = supervisor
         self._episodes: dict[str | None, _Episode] = {}
         self._begun: deque[float] = deque(maxlen=MOST_A_MINUTE)

@@ -14,7 +14,7 @@ from devwatch.sources.devices import NO_ANSWER, DeviceReader, lost
 from devwatch.sources.kernel_files import ROOT
 from devwatch.threads import off_loop
 
-LOOK_AGAIN_SECONDS = 10.0  # a driver may load after devwatch starts
+LOOK_AGAIN_SECONDS = 30.0  # a driver may load after devwatch starts
 SHORTEST_GAP_SECONDS = 0.1  # drivers take locks that the job needs too
 STALE_SECONDS = 5.0  # longer than a probe may spend on one hung device, so the others do not flicker
 REFRESH_SECONDS = 1.0

@@ -20,15 +20,13 @@ class ExecIncident:
         self.recorder = Recorder(supervisor, "exec")
         self.recorder.on_trouble = self._keep
         self._log = supervisor.log
-        self._file = RecordFile(folder, self.recorder.history) if folder else None
+        self.recorder.file = RecordFile(folder, self.recorder.history) if folder else None
         self._is_healthy = True
-        if self._file:
-            self.recorder.on_lines = self._file.append
 
     async def conclude(self) -> None:
-        file = self._file
+        file = self.recorder.file
         if self._is_healthy:
-            self.recorder.on_lines = lambda _lines: None
+            self.recorder.file = None
             if file:
                 await off_loop(file.remove)
             return
@@ -36,7 +34,7 @@ class ExecIncident:
         lines = verdict.for_terminal() if verdict else []
         if verdict:
             self.recorder.note("verdict", VerdictEntry(time.monotonic(), verdict.kind, verdict.summary))
-        self.recorder.on_lines = lambda _lines: None
+        self.recorder.file = None
         if file:
             file.rewrite()
             await off_loop(file.close)

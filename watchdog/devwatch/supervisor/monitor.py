@@ -12,8 +12,6 @@ from devwatch.outputs.views import reading_view
 from devwatch.policy import engine, pacing
 from devwatch.supervisor.sampler import Sampler
 
-HURRY_SECONDS = 2.0  # after a pool last reached a new low
-
 Observer = Callable[[Sample, engine.State], None]
 
 
@@ -29,7 +27,7 @@ class Monitor:
         self.observers: list[Observer] = []  # called with each sample; they must not block
         self._sampler, self._roster, self._emit = sampler, roster, emit
         self._lost: set[tuple[str, str]] = set()
-        self._hurried = False
+        self.hurried = False
         self._sleep: anyio.CancelScope | None = None
 
     async def run(self) -> None:
@@ -51,11 +49,11 @@ class Monitor:
         self.look()
 
     def look(self) -> None:
-        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self._hurried)
+        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self.hurried)
         self.state, decisions = engine.step(self.state, self.config, sample)
         self.gap = pacing.next_gap(self.state, sample.time, min(self.config.interval, self.longest_gap))
-        self._hurried = pacing.fell_since(self.state, sample.time - HURRY_SECONDS)
-        self._roster.hurry(hurried=self._hurried)
+        self.hurried = pacing.is_pressing(self.state, sample.time)
+        self._roster.hurry(hurried=self.hurried)
         for reading in sample.readings:
             self._note_health(reading)
             if self.config.log_level == "debug":
@@ -69,9 +67,10 @@ class Monitor:
         # A device that has never answered has no UUID yet, so its name identifies it.
         key = reading.source, "" if reading.is_device else reading.pool
         if reading.free is None and key not in self._lost:
-            if reading.kind != "job" or any(
+            has_ended = reading.kind == "job" and not any(
                 job.is_running for job in self._roster.jobs.values()
-            ):  # or just over
+            )
+            if not has_ended:
                 self._lost.add(key)
                 self._emit(
                     "source_lost", "warning", source=reading.source, pool=reading.pool, reason=reading.reason

@@ -16,6 +16,7 @@ from devwatch.model import Event, Sample
 from devwatch.outputs.incident import entries, redaction, signs
 from devwatch.outputs.incident.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
 from devwatch.outputs.incident.history import History
+from devwatch.outputs.incident.storage import RecordFile
 from devwatch.policy import engine
 from devwatch.sources.oom_kills import OomKills
 from devwatch.supervisor.censuses import Censuses
@@ -45,7 +46,7 @@ class Recorder:
             time.monotonic(), entries.FORMAT, entries.VERSION, __version__, command, host, time.time()
         )
         self.history = History(header, supervisor.monitor.config)
-        self.on_lines: Callable[[bytes], None] = lambda _lines: None
+        self.file: RecordFile | None = None  # follows the history
         # Called with a job and a pool, whenever devwatch acts or memory may have killed a job.
         self.on_trouble: Callable[[str | None, str | None], None] = lambda _job, _pool: None
         self._supervisor = supervisor
@@ -60,7 +61,7 @@ class Recorder:
         supervisor.responder.explain = self._explain
 
     def note(self, key: Hashable, entry: Entry) -> None:
-        self.on_lines(self.history.add_note(key, entry))
+        self._write(self.history.add_note(key, entry))
 
     def note_exit(self, job: LiveJob, status: int | None, *, stopped: bool, interrupted: bool) -> None:
         now, followed = time.monotonic(), self._follow(job)
@@ -117,7 +118,12 @@ class Recorder:
             self._poll(sample.time)
         for job_id in signs.jobs_short_of_memory(sample):
             self._followed[job_id].short_at = sample.time
-        self.on_lines(self.history.add_sample(entry, self._supervisor.monitor.config, state))
+        monitor = self._supervisor.monitor
+        self._write(self.history.add_sample(entry, monitor.config, state), can_wait=not monitor.hurried)
+
+    def _write(self, lines: bytes, *, can_wait: bool = False) -> None:
+        if self.file:
+            self.file.append(lines, can_wait=can_wait)
 
     def _poll(self, now: float) -> None:
         jobs, self._poll_due = self._supervisor.roster.jobs, now + OOM_POLL_SECONDS
@@ -132,7 +138,7 @@ class Recorder:
         job, fields = self.job_with(event.fields.get("pid")), event.fields
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
-        self.on_lines(self.history.add_event(entry))
+        self._write(self.history.add_event(entry))
         if job and event.name in ("rule_fired", "job_error"):
             self._follow(job).portrait.publish()
             self._follow(job).has_raised |= event.name == "job_error"

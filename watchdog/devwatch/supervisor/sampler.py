@@ -14,6 +14,7 @@ from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
 CALM_DUTY, HURRIED_DUTY = 0.003, 0.2
+UNLIMITED_SECONDS = 3.0  # how soon a limit is seen on a cgroup that had none
 
 
 class Sampler:
@@ -25,6 +26,8 @@ class Sampler:
         self._whole_machine = whole_machine
         self._own_levels = cgroup.levels_of() if whole_machine else ()
         self._own_shm = find_shm() if whole_machine else None
+        self._unlimited: set[cgroup.Level] = set()
+        self._unlimited_until = 0.0
         self._held: dict[str, int | None] = {}
         self._claims: dict[str, Claims] = {}
         self._estimated_at = self._estimating_cost = 0.0
@@ -35,9 +38,7 @@ class Sampler:
             return Sample(now, ())
         self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
         host = self._host.read()
-        chains = {job.levels for job in jobs} | {self._own_levels}
-        levels = {level: level.read(self._host.swap_free) for level in set().union(*chains)}
-        cgroups = {r.pool: r for chain in chains if (r := cgroup.tightest(map(levels.__getitem__, chain)))}
+        cgroups = self._read_cgroups({job.levels for job in jobs} | {self._own_levels}, now)
         mounts = {shm.pool: shm for shm in (*(job.shm for job in jobs), self._own_shm) if shm}
         devices = self._devices.readings()
 
@@ -59,6 +60,14 @@ class Sampler:
 
     def expire_estimates(self) -> None:
         self._estimated_at = 0.0
+
+    def _read_cgroups(self, chains: set[tuple[cgroup.Level, ...]], now: float) -> dict[str, Reading]:
+        """The tightest level of each chain, by path."""
+        if now >= self._unlimited_until:
+            self._unlimited, self._unlimited_until = set(), now + UNLIMITED_SECONDS
+        levels = {level: level.read(self._host.swap_free) for level in set().union(*chains) - self._unlimited}
+        self._unlimited.update(level for level, reading in levels.items() if reading is None)
+        return {r.pool: r for chain in chains if (r := cgroup.tightest(map(levels.get, chain)))}
 
     def _estimate(self, jobs: Collection[LiveJob], now: float, duty: float) -> None:
         everyone = now - self._estimated_at >= self._estimating_cost / duty

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from devwatch import __version__
+from devwatch.config.settings import Settings
+from devwatch.config.watching import watcher_for
 from devwatch.jobs.launching import Launch
 from devwatch.jobs.live import LiveJob, name_for
 from devwatch.jobs.own_job import OwnJob
@@ -28,8 +30,8 @@ LAST_WORDS_SECONDS = 0.5
 
 
 class Wrapper:
-    def __init__(self, launch: Launch, log: EventLog) -> None:
-        self._launch, self._log = launch, log
+    def __init__(self, launch: Launch, settings: Settings, log: EventLog) -> None:
+        self._launch, self._settings, self._log = launch, settings, log
         self._roster = OwnJob(log.emit, launch.address)
         self._saved_step: int | None = None
         self._died_of_memory = False
@@ -39,16 +41,15 @@ class Wrapper:
         """Returns the status to exit with; a negative one is a signal to die of."""
         from devwatch.supervisor.exec_incident import ExecIncident  # the job's start does not wait for this
 
-        launch = self._launch
-        self._log.emit(
-            "started", version=__version__, pid=os.getpid(), dry_run=launch.settings.config.dry_run
-        )
+        launch, settings = self._launch, self._settings
+        self._log.emit("started", version=__version__, pid=os.getpid(), dry_run=settings.config.dry_run)
         if launch.folder_problem:
             self._log.emit("output_unavailable", "warning", detail=launch.folder_problem)
         async with supervising(
-            launch.settings, launch.fractions, self._roster, launch.listener, self._log, whole_machine=False
+            settings, launch.fractions, self._roster, launch.listener, self._log, whole_machine=False
         ) as supervisor:
-            supervisor.tasks.start_soon(self._reload_config, supervisor)
+            if watcher := watcher_for(settings, supervisor.apply, self._log.emit):
+                supervisor.tasks.start_soon(watcher.run)
             incident = ExecIncident(supervisor, launch.folder)
             status = await self._run_until_done(supervisor, incident.recorder)
             await incident.conclude()
@@ -133,13 +134,6 @@ class Wrapper:
             ).result()
 
         self._launch.relay.before_sigterm = before_sigterm
-
-    async def _reload_config(self, supervisor: Supervisor) -> None:
-        settings = self._launch.settings
-        if settings.path and settings.path.is_file():  # not a pipe, as from <(...)
-            from devwatch.config.watching import ConfigWatcher  # most runs have no file to watch
-
-            await ConfigWatcher(settings.path, settings, supervisor.apply, self._log.emit).run()
 
     def _give_up(self, why: str) -> None:
         self._log.emit("restarts_ended", "error", detail=why)

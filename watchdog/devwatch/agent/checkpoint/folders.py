@@ -14,6 +14,7 @@ from pathlib import Path
 
 from devwatch.agent.checkpoint.files import rename_durably
 from devwatch.errors import UserError
+from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.sources.kernel_files import read_optional
 
 MAIN_FILE = "checkpoint.pt"
@@ -29,7 +30,7 @@ _lineage: list[Path] = []
 def home() -> Path:
     """This run's folder of checkpoints. It is made only when there is something to save."""
     own_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    own_run = Path(os.environ.get("DEVWATCH_OUTPUT_DIR") or "devwatch-output", own_name)
+    own_run = Path(os.environ.get("DEVWATCH_OUTPUT_DIR") or DEFAULT_OUTPUT_DIR, own_name)
     return Path(os.environ.get("DEVWATCH_RUN_DIR") or own_run).absolute() / _SUBFOLDER
 
 

@@ -13,7 +13,7 @@ import msgspec
 from devwatch.config import tables
 from devwatch.config.schema import LONGEST_INTERVAL, Config
 from devwatch.config.units import Seconds
-from devwatch.errors import UserError
+from devwatch.errors import UserError, located
 from devwatch.model import Decision, Sample
 from devwatch.outputs.incident import snapshot
 from devwatch.outputs.incident.entries import ConfigEntry, PolicyEntry, SampleEntry
@@ -88,7 +88,7 @@ def _flatten(decision: Decision, sample: Sample, config: Config, *, is_exact: bo
 
 
 def _load(entry: ConfigEntry) -> Config:
-    with tables.located("the recorded config"):
+    with located("the recorded config"):
         return tables.build(Config, entry.tables)
 
 

@@ -12,12 +12,11 @@ from devwatch.outputs.incident.entries import FILE_NAME
 from devwatch.outputs.incident.history import History
 from devwatch.outputs.writer import Writer, write_all
 
-DEFAULT_OUTPUT_DIR = "devwatch-output"
 REPORT_NAME = "report.html"
 MOST_APPENDED_BYTES = 1 << 20  # after which the file is written afresh, thinned
 EARLIER_RECORDS = 5  # in one run's folder, from tries that a scheduler requeued
 DAEMON_INCIDENTS = 20
-CLOSE_SECONDS = 2.0
+CLOSE_SECONDS, BATCH_SECONDS = 2.0, 0.5
 
 
 class RecordFile:
@@ -29,19 +28,23 @@ class RecordFile:
         self._history = history
         self._descriptor: int | None = None
         self._appended = 0
+        self._batch, self._batch_due = b"", 0.0
         self._writer: Writer[Callable[[], None]] = Writer(self._attempt, lambda _count: self._fall_behind)
         self._writer.put(self._set_earlier_aside)
         self.rewrite()
 
-    def append(self, lines: bytes) -> None:
+    def append(self, lines: bytes, *, can_wait: bool = False) -> None:
+        """Waking the writer costs as much as a sample, so calm samples go out together."""
         self._appended += len(lines)
+        self._batch += lines
         if self._appended > MOST_APPENDED_BYTES:
             self.rewrite()
-        else:
-            self._writer.put(lambda: self._append(lines))
+        elif not can_wait or time.monotonic() >= self._batch_due:
+            batch, self._batch, self._batch_due = self._batch, b"", time.monotonic() + BATCH_SECONDS
+            self._writer.put(lambda: self._append(batch))
 
     def rewrite(self) -> None:
-        lines, self._appended = self._history.lines(), 0
+        lines, self._appended, self._batch = self._history.lines(), 0, b""
         self._writer.put(lambda: self._replace(lines))
 
     def remove(self) -> None:
