@@ -1,10 +1,12 @@
 """`make bench`, or `python -m tests.bench NAME...` for some of it. Needs root and a quiet machine."""
 
+import compileall
 import os
 import sys
 import tempfile
 
-from tests.bench import delay, fastest_leak, footprint, job_cost, scaling
+from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, scaling
+from tests.support import REPOSITORY
 
 BENCHMARKS = {
     "delay": delay.measure,
@@ -14,12 +16,14 @@ BENCHMARKS = {
     "start": job_cost.start_delay,
     "step": job_cost.step_overhead,
     "scaling": scaling.measure,
+    "crowd": crowd.measure,
     "leak": fastest_leak.measure,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if unknown := set(names) - BENCHMARKS.keys():
     sys.exit(f"no benchmark {', '.join(unknown)}; there are: {', '.join(BENCHMARKS)}")
+compileall.compile_dir(REPOSITORY / "watchdog", quiet=1)  # as pip does when it installs
 with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
     os.chdir(scratch)
     os.environ["DEVWATCH_SOCKET"] = f"{scratch}/daemon.sock"

@@ -1,9 +1,8 @@
-"""What the daemon costs on a crowded node: `python -m tests.bench.crowd`.
+"""What the daemon costs on a crowded node.
 
 5,000 idle processes, and 100 jobs with the real agent, which a [[job]] table selects too. No rule can end one.
 """
 
-import argparse
 import contextlib
 import os
 import subprocess
@@ -15,10 +14,13 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.bench.figures import Figure, cpu_seconds
 from tests.support import DEVWATCH, MiB, wait_until, write
 from tests.support.jobs import selecting, unique_name
 from tests.support.node import fetch, free_port
 
+PROCESSES, JOBS_ANNOUNCED, SECONDS = 5000, 100, 30
+LAG = "devwatch_loop_lag_seconds"
 # One interpreter forks them all. Each counts steps as a trainer's agent does, with no torch to load.
 JOBS = """
 import os, sys, time, devwatch
@@ -33,15 +35,9 @@ for _ in range(int(sys.argv[1])):
 IDLERS = 'i=0; while [ $i -lt "$1" ]; do sleep 900 & i=$((i+1)); done; echo ready; wait'
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processes", type=int, default=5000)
-    parser.add_argument("--jobs", type=int, default=100)
-    parser.add_argument("--seconds", type=float, default=30)
-    options = parser.parse_args()
-    with crowded_node(options.processes, options.jobs) as (daemon, port):
-        for name, figure in measure(daemon, port, options.seconds).items():
-            print(f"{name}: {figure:.4g}")
+def measure():
+    with crowded_node(PROCESSES, JOBS_ANNOUNCED) as (daemon, port):
+        yield from _figures(daemon, port)
 
 
 @contextlib.contextmanager
@@ -82,23 +78,14 @@ def scrape(port):
     return totals
 
 
-def measure(daemon, port, seconds):
+def _figures(daemon, port):
     time.sleep(5)  # the newcomers are looked at again while they are young
-    before, cpu, began = scrape(port), sum(daemon.cpu_times()[:2]), time.monotonic()
-    time.sleep(seconds)
-    cpu, elapsed, after = sum(daemon.cpu_times()[:2]) - cpu, time.monotonic() - began, scrape(port)
-    grown = {key: after[key] - before[key] for key in before.keys() & after.keys()}
-    samples = grown["devwatch_loop_lag_seconds_count"]
-    return {
-        "processes": len(psutil.pids()),
-        "jobs": after["devwatch_jobs"],
-        "percent of a core": 100 * cpu / elapsed,
-        "resident MiB": daemon.memory_info().rss / MiB,
-        "samples a second": samples / elapsed,
-        "mean lag in ms": 1000 * grown["devwatch_loop_lag_seconds_sum"] / samples,
-        "samples over 25 ms late": samples - grown["0.025"],
-    }
-
-
-if __name__ == "__main__":
-    main()
+    before, cpu, began = scrape(port), cpu_seconds(daemon.pid), time.monotonic()
+    time.sleep(SECONDS)
+    cpu, elapsed, after = cpu_seconds(daemon.pid) - cpu, time.monotonic() - began, scrape(port)
+    lag, samples = (after[key] - before[key] for key in (f"{LAG}_sum", f"{LAG}_count"))
+    crowd = f"{len(psutil.pids())} processes, {after['devwatch_jobs']:.0f} jobs"
+    yield Figure(f"{crowd}: CPU", 100 * cpu / elapsed, "% of a core", 2)
+    yield Figure(f"{crowd}: resident", daemon.memory_info().rss / MiB, "MiB")
+    yield Figure(f"{crowd}: samples", samples / elapsed, "a second")
+    yield Figure(f"{crowd}: mean lag", 1000 * lag / samples, "ms")

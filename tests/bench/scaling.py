@@ -26,12 +26,8 @@ def measure():
             "times",
             10,
         )
-    yield Figure(
-        "a census and an estimate of 1000 processes, against 100",
-        _processes(1000) / _processes(100),
-        "times",
-        10,
-    )
+    for name, few, many in zip(("a scan", "an estimate"), _processes(100), _processes(1000), strict=True):
+        yield Figure(f"{name} of 1000 processes, against 100", many / few, "times", 10)
 
 
 def _policy(rules, devices, jobs):
@@ -55,17 +51,19 @@ def _policy(rules, devices, jobs):
 
 
 def _processes(count):
-    async def timed(pids):
-        table, memory, times = ProcessTable(), TreeMemory(), []
-        for _ in range(30):
+    """The seconds for a scan of the process table, and for an estimate of what the processes hold."""
+
+    async def scan():
+        table, times = ProcessTable(), []
+        for _ in range(200):
             began = time.perf_counter()
             await table.scan()
-            memory.estimate(pids)
             times.append(time.perf_counter() - began)
         return min(times)
 
     with contextlib.ExitStack() as stack:
-        return anyio.run(timed, [stack.enter_context(running("sleep", 600)).pid for _ in range(count)])
+        pids, memory = [stack.enter_context(running("sleep", 600)).pid for _ in range(count)], TreeMemory()
+        return anyio.run(scan), _least_seconds(lambda: memory.estimate(pids))
 
 
 def _least_seconds(work):

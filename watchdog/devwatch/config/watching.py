@@ -24,8 +24,8 @@ from devwatch.errors import UserError
 from devwatch.model import Emit
 from devwatch.threads import off_loop
 
-LOOK_SECONDS = 0.6
-SETTLE_SECONDS = 0.15  # a file must stand still this long
+LOOK_SECONDS = 0.7  # with the settling, a save takes effect within a second
+SETTLE_SECONDS = 0.1  # a file must stand still this long
 WRITER_PATIENCE_SECONDS = 10.0  # NFS always claims that there is a writer
 
 

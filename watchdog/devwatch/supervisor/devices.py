@@ -12,6 +12,7 @@ from devwatch.model import Reading
 from devwatch.sources.backends import BACKENDS, Backend
 from devwatch.sources.devices import NO_ANSWER, DeviceReader, lost
 from devwatch.sources.kernel_files import ROOT
+from devwatch.supervisor.nap import Nap
 from devwatch.threads import off_loop
 
 LOOK_AGAIN_SECONDS = 30.0  # a driver may load after devwatch starts
@@ -64,7 +65,7 @@ class _Watch:
         self._latest: list[Reading] = []
         self._stale_at = 0.0
         self._requests: list[anyio.Event] = []
-        self._sleep: anyio.CancelScope | None = None
+        self._nap = Nap()
 
     async def run(self, interval: Callable[[], float]) -> None:
         try:
@@ -75,8 +76,7 @@ class _Watch:
                 self._stale_at = time.monotonic() + gap + STALE_SECONDS
                 for request in requests:
                     request.set()
-                with anyio.CancelScope() as self._sleep:
-                    await anyio.sleep(0 if self._requests else gap)
+                await self._nap.take(0 if self._requests else gap)
         finally:
             self._reader.close()
 
@@ -90,8 +90,7 @@ class _Watch:
             return  # nothing to confirm, and a driver that hangs must not hold up the others
         request = anyio.Event()
         self._requests.append(request)
-        if self._sleep is not None:
-            self._sleep.cancel()
+        self._nap.end()
         with anyio.move_on_after(REFRESH_SECONDS):
             await request.wait()
             return

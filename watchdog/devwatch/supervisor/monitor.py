@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable
 
-import anyio
-
 from devwatch.config.schema import Config
 from devwatch.jobs.roster import Roster
 from devwatch.model import Decision, Emit, Reading, Sample
 from devwatch.outputs.views import reading_view
 from devwatch.policy import engine, pacing
+from devwatch.supervisor.nap import Nap
 from devwatch.supervisor.sampler import Sampler
 
 Observer = Callable[[Sample, engine.State], None]
@@ -28,21 +27,19 @@ class Monitor:
         self._sampler, self._roster, self._emit = sampler, roster, emit
         self._lost: set[tuple[str, str]] = set()
         self.hurried = False
-        self._sleep: anyio.CancelScope | None = None
+        self._nap = Nap()
 
     async def run(self) -> None:
         while True:
             self.look()
             due = time.monotonic() + self.gap
-            with anyio.CancelScope() as self._sleep:
-                await anyio.sleep(self.gap)
+            await self._nap.take(self.gap)
             self.lag = max(0.0, time.monotonic() - due)
             if self.lag > engine.BLIND_SECONDS:
                 self._emit("sampling_gap", "warning", seconds=round(self.lag, 3))
 
     def wake(self) -> None:
-        if self._sleep is not None:
-            self._sleep.cancel()
+        self._nap.end()
 
     def look_afresh(self) -> None:
         self._sampler.expire_estimates()
