@@ -7,6 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import DEVWATCH, MiB, wait_until, write
@@ -133,6 +134,31 @@ def test_a_handled_signal_goes_to_the_chosen_part_of_the_job(devwatch, start, tm
     daemon.wait_for("action_finished", outcome="done")
     wait_until(lambda: job.stdout.count("got SIGUSR1") >= count)
     assert job.stdout.count("got SIGUSR1") == count
+
+
+@pytest.mark.parametrize("since", ["its start", "a reload"])
+def test_a_dry_run_binds_the_daemon(devwatch, tmp_path, since):
+    name, own = unique_name(), write(tmp_path / "own.toml", "default_rules = false")
+    flags = ["--dry-run"] if since == "its start" else []
+    env = {"CPU_MEMORY_FRACTION": "0.000001"}
+    job = devwatch("exec", "--config", own, *flags, "--", *hog("--start", 20, name=name), env=env)
+    pids = pids_of(job)
+    path = write(tmp_path / "watch.toml", f"default_rules = false\n{selecting(name)}")
+    if since == "a reload":
+        daemon = devwatch("run", "--config", path)
+        daemon.wait_for("job_started", may_signal=True)
+        wait_until(
+            lambda: len(psutil.Process(job.pid).net_connections("unix")) > 3
+        )  # it has announced itself
+        write(own, "default_rules = false\ndry_run = true")
+        job.wait_for("config_reloaded")
+    write(
+        path,
+        path.read_text() + '[[rule]]\nname = "x"\nwatch = "host"\njob_over_limit = true\nactions = "stop"',
+    )
+    daemon = daemon if since == "a reload" else devwatch("run", "--config", path)
+    assert daemon.wait_for("action_finished", action="stop")["detail"] == "dry run"
+    assert survivors(pids) == pids
 
 
 def test_a_job_is_let_go_when_the_config_no_longer_selects_it(devwatch, start, tmp_path):

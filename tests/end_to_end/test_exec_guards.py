@@ -3,6 +3,9 @@
 import os
 import signal
 import sys
+import tempfile
+import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -137,6 +140,73 @@ def test_the_trainer_behind_a_shell_and_a_pipe_gets_to_save(devwatch, tmp_path):
     assert run.wait() == 75
     assert "saved" in (tmp_path / "log").read_text()
     assert "went on" not in run.stdout
+
+
+LAUNCHER_THAT_DOES_NOT_WAIT = """if True:
+    import signal, subprocess, sys
+    trainer = subprocess.Popen(sys.argv[1:])
+    signal.signal(signal.SIGTERM, lambda *_: (trainer.terminate(), sys.exit(1)))
+    trainer.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ("timeout", "--foreground", 600),
+        ("bash", "-c", '"$@"; true', "bash"),
+        (sys.executable, "-c", LAUNCHER_THAT_DOES_NOT_WAIT),
+    ],
+    ids=["timeout", "shell", "launcher"],
+)
+def test_a_trainer_behind_a_wrapper_saves_and_is_never_paused(devwatch, wrapper):
+    trainer = hog("--take", 400, "--rate", 50, "--on-term", "save", "--save-seconds", 1)
+    run = devwatch("exec", "--limit", "200MiB", "--", *wrapper, *trainer)
+    assert run.wait() == 75
+    assert (run.stdout.count("saving"), run.stdout.count("saved")) == (1, 1)
+    assert not run.events("workers_paused")
+
+
+def test_every_trainer_of_a_script_gets_to_save(devwatch):
+    leaking, steady = (
+        " ".join(map(str, hog("--take", size, "--rate", 50, "--on-term", "save"))) for size in (400, 0)
+    )
+    run = devwatch("exec", "--limit", "200MiB", "--", "bash", "-c", f"{leaking} & {steady} & wait")
+    assert run.wait() == 75
+    assert run.stdout.count("saved") == 2
+
+
+SHM_HABITS = {
+    "writes and deletes": """
+        for _ in range(4):
+            own.write_bytes(b"x" * 40 * 2**20), time.sleep(1.1), own.unlink(), time.sleep(1.1)
+    """,
+    "maps what it wrote": """
+        with own.open("w+b") as file:
+            for _ in range(60):
+                file.write(b"x" * 2**20)
+            file.flush(), time.sleep(2)
+            view = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            time.sleep(2)
+    """,
+    "reads a staged data set": """
+        time.sleep(1.5)
+        view = mmap.mmap(os.open(staged, os.O_RDWR), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        time.sleep(3)
+    """,
+}
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("habit", SHM_HABITS)
+def test_only_what_a_job_adds_to_shm_counts_against_it(devwatch, tmp_path, habit):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "staged").write_bytes(b"x" * 200 * MiB)
+        preamble = (
+            f"import mmap, os, pathlib, time\nown, staged = pathlib.Path('{folder}/own'), '{folder}/staged'"
+        )
+        script = write(tmp_path / "job.py", preamble + textwrap.dedent(SHM_HABITS[habit]))
+        assert devwatch("exec", "--limit", "110MiB", "--", sys.executable, script).wait() == 0
 
 
 def test_the_last_kill_reaches_orphans_in_sessions_of_their_own(devwatch, tmp_path):

@@ -209,6 +209,21 @@ def test_a_crash_in_the_supervisor_leaves_the_job_its_run_and_its_status(start):
     assert "runs on unguarded" in run.stderr
 
 
+def test_the_guard_outlasts_a_shortage_of_threads(start):
+    short = """if True:
+        import itertools, sys, threading
+        from devwatch import cli
+        start, tries = threading.Thread.start, itertools.count()
+        def start_or_fail(thread):
+            if thread.name == "devwatch-off-loop" and next(tries) % 2:
+                raise RuntimeError("can't start new thread")
+            start(thread)
+        threading.Thread.start = start_or_fail
+        cli.main(["exec", *sys.argv[1:]])
+    """
+    assert_leak_was_handled(start(sys.executable, "-c", short, *LEAK))
+
+
 def test_a_reused_pid_is_not_signalled(tmp_path):
     """In a PID namespace of its own, where the next PID can be chosen."""
     source = """

@@ -102,6 +102,19 @@ def test_half_a_file_does_not_take_effect_while_its_writer_pauses(devwatch, path
     assert not daemon.events("rule_fired", rule="half")
 
 
+def test_changing_a_rule_calls_off_the_stop_that_it_has_yet_to_reach(devwatch, path, tmp_path, bystander):
+    waiting = '{ do = "command", argv = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"] }'
+    rule = '[[rule]]\nname = "x"\nwatch = "job"\nused_above = "1KiB"\nactions = '
+    run = devwatch(
+        "exec", "--limit", "1GiB", "--config", write(path, f'{rule}[{waiting}, "stop"]'), "--", "sleep", 600
+    )
+    run.wait_for("action_started", action="command")
+    write(path, f'{rule}["log"]')
+    run.wait_for("config_reloaded")
+    (tmp_path / "go").touch()
+    assert run.wait_for("action_finished", action="stop")["outcome"] == "skipped"
+
+
 def test_exec_reloads_too(devwatch, path):
     run = devwatch("exec", "--config", write(path, always("first")), "--", "sleep", "600")
     run.wait_for("rule_fired", rule="first")

@@ -59,6 +59,24 @@ def test_loading_a_model_sets_off_no_save():
     assert world.history == []
 
 
+@pytest.mark.parametrize("steady", [0.4, 0.85])
+def test_a_neighbours_spikes_do_not_blind_the_stop_to_a_later_leak(steady):
+    world = World(total=8 * GiB)
+    spikes = lambda t: 0.999 - steady if 10 < t < 13 or 30 < t < 33 else 0  # noqa: E731
+    world.follow(lambda t: steady + max(0, t - 120) / 500, 1000, others=spikes)
+    assert world.first("stop")[1].reading.free > 0.02 * world.total
+
+
+def test_each_job_over_its_env_limit_gets_its_own_five_seconds():
+    world = World()
+    limited = {"fractions": {"CPU_MEMORY_FRACTION": 0.1}}
+    world.job_fields = {"announced": limited, "selected": limited | {"selector": "chosen"}}
+    for second in range(20):
+        world.see(GiB * 4, jobs={"announced": 3 * GiB, "selected": GiB * (2 if second >= 10 else 0.5)})
+    stops = [(time, decision.culprit) for time, decision in world.history if decision.rule.startswith("stop")]
+    assert stops == [(6, "announced"), (16, "selected")]
+
+
 def test_swap_that_is_still_free_holds_off_the_stop():
     world = World()
     for step in range(100):

@@ -61,8 +61,8 @@ def test_closed_files_in_shm_are_their_writers_and_nobody_elses(start, tmp_path)
     try:
         (tmp_path / "go").touch()
         writer.wait_for_output("taken")
-        wait_until(lambda: measure([chatty.pid], find_shm(), Measurement()).written > 200 * MiB)
-        after = [measure([job.pid], find_shm(), earlier).shm for job, earlier in before.items()]
+        wait_until(lambda: measure([chatty.pid], find_shm(), Measurement()).shm.written > 200 * MiB)
+        after = [measure([job.pid], find_shm(), earlier).shm.total for job, earlier in before.items()]
     finally:
         for file in Path("/dev/shm").glob(f"{name}-*"):
             file.unlink()

@@ -9,6 +9,7 @@ from typing import TypeVar
 import anyio
 
 T = TypeVar("T")
+RETRY_SECONDS = 0.2
 
 
 async def off_loop(call: Callable[[], T]) -> T:
@@ -25,8 +26,18 @@ async def off_loop(call: Callable[[], T]) -> T:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(finished.set)
 
-    threading.Thread(target=work, name="devwatch-off-loop", daemon=True).start()
+    while not _start(work):  # noqa: ASYNC110
+        await anyio.sleep(RETRY_SECONDS)
     await finished.wait()
     if errors:
         raise errors[0]
     return values[0]
+
+
+def _start(work: Callable[[], None]) -> bool:
+    """False while no thread is to be had: a job that leaks processes can use up the limit that we share."""
+    try:
+        threading.Thread(target=work, name="devwatch-off-loop", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True

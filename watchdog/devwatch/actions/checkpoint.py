@@ -7,6 +7,7 @@ import anyio
 from devwatch.actions.pausing import restrain_workers
 from devwatch.actions.situation import Situation
 from devwatch.config.schema import Checkpoint
+from devwatch.jobs import roles
 from devwatch.jobs.live import LiveJob, SharedWork
 from devwatch.jobs.peers import Answer
 from devwatch.model import Result
@@ -52,7 +53,7 @@ async def _save(action: Checkpoint, situation: Situation, job: LiveJob) -> Resul
 
     async def buy_time() -> None:
         await writing.wait()  # before its step boundary the trainer needs its workers
-        await restrain_workers(situation, job, job.save_seconds, may_starve=False)
+        await restrain_workers(situation, job, roles.loader_workers(job), job.save_seconds)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(buy_time)

@@ -4,6 +4,8 @@ import signal
 import time
 
 import anyio
+import psutil
+from anyio.abc import TaskGroup
 
 from devwatch.actions.pausing import restrain_workers
 from devwatch.actions.situation import Situation
@@ -44,17 +46,16 @@ async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
         return Result("skipped", "the job is being ended already")
     job.ending = "stop"
     try:
+        wrapper_says = await _ask_wrapper_to_stop_it(job, grace)
+        if wrapper_says and wrapper_says.outcome == "skipped":
+            return wrapper_says
         note_ending_signal(job)
         async with anyio.create_task_group() as tasks:
             with anyio.move_on_after(grace) as waiting:
-                if await _wrapper_stops_it(job, grace):
-                    await wait_for_exit(job.tree.members.values())
-                else:
-                    targets = roles.to_terminate(job, job.tree.root)
-                    signal_all(targets, signal.SIGTERM)
-                    signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
-                    tasks.start_soon(_restrain, situation, job)
-                    await wait_for_exit({*targets, *roles.ranks(job)})
+                savers = (
+                    list(job.tree.members.values()) if wrapper_says else _send_sigterm(situation, job, tasks)
+                )
+                await wait_for_exit(savers)
             result = await _kill_tree(job)
             tasks.cancel_scope.cancel()
         note_ending_signal(job)  # again, however long the grace was
@@ -76,15 +77,26 @@ async def kill(_action: Kill, situation: Situation, job: LiveJob) -> Result:
         job.ending = None
 
 
-async def _restrain(situation: Situation, job: LiveJob) -> None:
-    await restrain_workers(situation, job, ASSUMED_HANDLER_SECONDS, may_starve=True)
+def _send_sigterm(situation: Situation, job: LiveJob, tasks: TaskGroup) -> list[psutil.Process]:
+    """Returns whom to wait for. Roles are settled first: the tree falls apart as its shells die."""
+    targets, savers = roles.to_terminate(job), roles.savers(job)
+    workers = [worker for worker in roles.loader_workers(job) if worker not in targets]
+    signal_all(targets, signal.SIGTERM)
+    signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
+    tasks.start_soon(restrain_workers, situation, job, workers, ASSUMED_HANDLER_SECONDS, savers)
+    return [*targets, *savers]
 
 
-async def _wrapper_stops_it(job: LiveJob, grace: float) -> bool:
-    """A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two."""
-    with anyio.move_on_after(WRAPPER_SECONDS):
-        return job.wrapper is not None and (await job.wrapper.request("stop", grace)).outcome == "done"
-    return False
+async def _ask_wrapper_to_stop_it(job: LiveJob, grace: float) -> Result | None:
+    """A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two.
+
+    None if there is no `exec`, or it does not answer.
+    """
+    if job.wrapper:
+        with anyio.move_on_after(WRAPPER_SECONDS):
+            answer = await job.wrapper.request("stop", grace)
+            return answer if answer.outcome in ("done", "skipped") else None
+    return None
 
 
 async def _kill_tree(job: LiveJob) -> Result:

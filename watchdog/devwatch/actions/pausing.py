@@ -9,7 +9,6 @@ import anyio
 import psutil
 
 from devwatch.actions.situation import Situation
-from devwatch.jobs import roles
 from devwatch.jobs.live import LiveJob
 from devwatch.jobs.tree import signal_all
 
@@ -20,20 +19,26 @@ POLL_SECONDS = 0.02
 STARVED_SECONDS, FEEDING_SECONDS, BETWEEN_FEEDS_SECONDS = 3.0, 0.02, 0.25
 
 
-async def restrain_workers(situation: Situation, job: LiveJob, needed: float, *, may_starve: bool) -> None:
-    """Runs until cancelled, which thaws the workers. `needed` is how long the save should take."""
+async def restrain_workers(
+    situation: Situation,
+    job: LiveJob,
+    workers: Sequence[psutil.Process],
+    needed: float,
+    fed: Sequence[psutil.Process] = (),
+) -> None:
+    """Runs until cancelled, which thaws the workers.
+
+    `needed` is how long the save should take. `fed` are trainers that may still need a batch to get to theirs.
+    """
     at_start = situation.room()
-    if at_start is None:
+    if at_start is None or not workers or not job.may_signal:
         return
     if situation.seconds_left is None or situation.seconds_left > needed * SAFETY_FACTOR:
         while (situation.room() or 0) > at_start * (1 - SPENDABLE_SHARE):  # noqa: ASYNC110
             await anyio.sleep(POLL_SECONDS)
-    workers = roles.loader_workers(job) if job.may_signal else []
-    if not workers:
-        return
     with contextlib.suppress(OSError), _paused(workers):
         situation.emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
-        await (_feed_when_starved(roles.ranks(job), workers) if may_starve else anyio.sleep_forever())
+        await (_feed_when_starved(fed, workers) if fed else anyio.sleep_forever())
 
 
 @contextlib.contextmanager

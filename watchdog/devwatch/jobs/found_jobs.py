@@ -214,4 +214,5 @@ def _describe(tree: Tree) -> LiveJob:
         environ={key: environ[key][:LONGEST_VARIABLE] for key in visibility.VARIABLES if key in environ},
         fractions=fractions,
         under_exec=protocol.EXEC_VARIABLE in environ,
+        started_dry=protocol.EXEC_VARIABLE in environ and bool(environ.get("DEVWATCH_DRY_RUN")),
     )

@@ -39,6 +39,7 @@ class LiveJob:
     fractions: Mapping[str, float] = field(default_factory=dict)
     no_agent_hint: str = "add devwatch.attach() to the script, or start it with `devwatch exec`"
     under_exec: bool = False
+    started_dry: bool = False
     selector: Selector | None = None
     turns: Turns | None = None  # kept by its `exec`
 
@@ -98,7 +99,10 @@ class LiveJob:
 
     @property
     def dry_run(self) -> bool:
-        return any(peer.hello.dry_run for peer in self.agents)
+        """Its `exec` has the last word, but may not have connected yet."""
+        if self.wrapper:
+            return self.wrapper.dry_run
+        return self.started_dry or any(peer.dry_run for peer in self.agents)
 
     @property
     def wrapper(self) -> Peer | None:

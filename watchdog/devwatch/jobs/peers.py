@@ -48,6 +48,7 @@ class DeviceFigures(TypedDict, total=False):
 
 
 class State(Struct):
+    dry_run: bool | None = None  # an `exec`'s, which a reload can change
     steps: Count = 0
     state_bytes: Count | None = None
     devices: Annotated[list[DeviceFigures], Meta(max_length=256)] = []
@@ -129,6 +130,10 @@ class Peer:
         self.heard_on: dict[str, object] = {}  # by event, the occasion on which it was last logged
         self._ids = itertools.count(1)
         self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
+
+    @property
+    def dry_run(self) -> bool:
+        return self.hello.dry_run if self.state.dry_run is None else self.state.dry_run
 
     @property
     def steps(self) -> int:

@@ -13,7 +13,8 @@ from devwatch.sources.kernel_files import read_optional
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"})
 _HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
-_HANDLED_SIGNALS = re.compile(rb"\nSig(?:Ign|Cgt):\s+([0-9a-f]+)")
+_SIGNAL_MASKS = re.compile(rb"\nSig(Ign|Cgt):\s+([0-9a-f]+)")
+_PF_FORKNOEXEC = 0x40
 
 
 def send_signal(process: psutil.Process, number: int) -> bool:
@@ -58,10 +59,23 @@ def has_memory(process: psutil.Process) -> bool:
 
 def survives(process: psutil.Process, number: int) -> bool | None:
     """Whether the process handles or ignores a signal. None where the system does not tell."""
-    masks = _HANDLED_SIGNALS.findall(read_optional(f"/proc/{process.pid}/status"))
-    if number in _HARMLESS:
-        return True
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks) if masks else None
+    ways = _ways_of_surviving(process, number)
+    return number in _HARMLESS or (None if ways is None else bool(ways))
+
+
+def handles(process: psutil.Process, number: int) -> bool:
+    return b"Cgt" in (_ways_of_surviving(process, number) or ())
+
+
+def _ways_of_surviving(process: psutil.Process, number: int) -> list[bytes] | None:
+    masks = _SIGNAL_MASKS.findall(read_optional(f"/proc/{process.pid}/status"))
+    return [way for way, mask in masks if int(mask, 16) >> (number - 1) & 1] if masks else None
+
+
+def is_bare_fork(process: psutil.Process) -> bool:
+    """Whether it was forked and has started no program of its own."""
+    after_name = read_optional(f"/proc/{process.pid}/stat").rpartition(b")")[2].split()
+    return len(after_name) > 6 and bool(int(after_name[6]) & _PF_FORKNOEXEC)
 
 
 def short_name(process: psutil.Process) -> str:

@@ -8,6 +8,7 @@ from devwatch.jobs import processes
 from devwatch.jobs.live import LiveJob
 
 _LAUNCHERS = frozenset({"torchrun", "pt_elastic"})
+_LOADER_WORKER = "pt_data_worker"  # the name that torch gives them
 
 
 def ranks(job: LiveJob) -> list[psutil.Process]:
@@ -25,29 +26,46 @@ def ranks(job: LiveJob) -> list[psutil.Process]:
 
 
 def loader_workers(job: LiveJob) -> list[psutil.Process]:
-    trainers = ranks(job)
-    return [process for process in job.tree.descendants(trainers) if process not in trainers]
+    """torch's, and any fork that runs its parent's program. Another program may be the trainer, or its saving."""
+    trainers = {job.tree.root, *ranks(job)}
+    return [
+        member
+        for member in job.tree.members.values()
+        if member not in trainers
+        and (processes.short_name(member) == _LOADER_WORKER or processes.is_bare_fork(member))
+        and not processes.is_shell(member)
+    ]
 
 
-def to_terminate(job: LiveJob, process: psutil.Process) -> list[psutil.Process]:
-    """Who must get SIGTERM for the trainers under `process` to get it once.
+def savers(job: LiveJob) -> list[psutil.Process]:
+    """Those that may have work to save after a SIGTERM, whoever passes it to them."""
+    workers = set(loader_workers(job))
+    handling = (member for member in job.tree.members.values() if processes.handles(member, signal.SIGTERM))
+    return list(dict.fromkeys([*ranks(job), *(member for member in handling if member not in workers)]))
+
+
+def to_terminate(job: LiveJob) -> list[psutil.Process]:
+    """Who must get SIGTERM for every saver to get it once.
 
     A process with a handler is a trainer, or a launcher that passes the signal on. A shell, or a process
     with no handler, would leave its children running. A loader worker that gets the signal from anyone but
     its parent makes the trainer raise in the middle of its save, and `tee` must outlive what feeds it.
     """
-    trainers = ranks(job)
-    if processes.is_shell(process):
-        heirs = [child for child in job.tree.children(process) if _leads_to(job, child, trainers)]
-    elif process in trainers and any(peer.pid == process.pid and peer.steps for peer in job.agents):
-        heirs = []
-    else:
-        heirs = job.tree.children(process) if processes.survives(process, signal.SIGTERM) is False else []
-    return [process, *(target for heir in heirs for target in to_terminate(job, heir))]
+    tree, saving = job.tree, set(savers(job))
 
+    def reaching(process: psutil.Process) -> list[psutil.Process]:
+        if not saving.intersection([process, *tree.descendants([process])]):
+            return []
+        passes_on = (
+            not processes.is_shell(process) and processes.survives(process, signal.SIGTERM) is not False
+        )
+        heirs = [] if passes_on else tree.children(process)
+        return [process, *(target for heir in heirs for target in reaching(heir))]
 
-def _leads_to(job: LiveJob, process: psutil.Process, trainers: list[psutil.Process]) -> bool:
-    return any(member in trainers for member in (process, *job.tree.descendants([process])))
+    orphans = set(tree.members.values()) - {tree.root, *tree.descendants(tree.members.values())}
+    return list(
+        dict.fromkeys([tree.root, *(target for top in (tree.root, *orphans) for target in reaching(top))])
+    )
 
 
 def _heaviest_child(job: LiveJob, parent: psutil.Process) -> psutil.Process | None:

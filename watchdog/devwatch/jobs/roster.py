@@ -81,6 +81,6 @@ class Roster(ABC):
             duty = HURRIED_DUTY
         else:
             # Workers that dirty shared pages show in nothing but a measurement, and RSS bounds what they can.
-            resident = sum(resident for _, resident in job.memory.measurement.shares.values())
+            resident = sum(map(sum, job.memory.measurement.resident.values()))
             duty = WARY_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
         return time.monotonic() - job.measured_at >= job.measuring_cost * len(self.jobs) / duty

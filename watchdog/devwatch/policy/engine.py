@@ -150,7 +150,7 @@ def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> Poo
             continue
         culprit = _culprit(current, watch, jobs)
         subjects = rules.subjects_of(watch.rule, jobs, culprit)
-        next_timer, due = rules.hold(timer, watch.rule, now, subjects)
+        next_timer, due = rules.hold(timer, watch.rule, now, subjects, culprit)
         timers.append(next_timer)
         if due:
             ids = tuple(job.id for job in jobs if job.id in due or job.id not in subjects)
@@ -163,9 +163,9 @@ def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job]) -> str | Non
     if pool.reading.kind == "job":
         return jobs[0].id if jobs else None
     if rule.over_limit or rule.job_over_limit:
-        shares = [(left, job.id) for job in jobs if (left := pool.left_of_own_share(job)) is not None]
-        if shares and min(shares)[0] < 1:
-            return min(shares)[1]
+        over = [job for job in jobs if (left := pool.left_of_own_share(job)) is not None and left < 1]
+        if over:  # one that can be ended first, and the same one from sample to sample
+            return min(over, key=lambda job: (job.protected or job.selector is None, job.started)).id
     suspect = pool.suspect or _suspect(pool, current.trail)
     first = suspect and precedence.first_to_go(suspect, jobs, current.trail, pool.total)
     return first.id if first and conditions.jobs_could_cure(watch, pool, first) else None

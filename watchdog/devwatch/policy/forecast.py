@@ -23,7 +23,9 @@ NOISE_GRAINS = 32
 PAUSE_TOLERANCE = 2.0
 MEMORY_SECONDS = 600.0  # an old low stops hiding new falls after one to two of these
 DEEP_SHARE = 1 / 5  # a single dip deeper than this hides nothing once it is over
-RECURRING_WITHIN = 1 / 4  # of that share: a dip this near to the last one is the same tooth again
+# A rise of this much ends a dip, and a dip this near to the last is the same tooth again. No dip that is over
+# hides the last such share of the pool.
+REBOUND_SHARE = 1 / 20
 
 
 class Point(NamedTuple):
@@ -56,7 +58,7 @@ def begin(now: float, left: int) -> Trend:
 
 
 def observe(trend: Trend, now: float, left: int, total: int) -> Trend:
-    trend = _track_dips(_track_period(trend, now, left), now, left, int(total * DEEP_SHARE))
+    trend = _track_dips(_track_period(trend, now, left), now, left, total)
     mark = trend.points[-1].left
     noise = min(total * NOISE_SHARE, MOST_NOISE)
     if mark - left <= max(mark * GRAIN, noise / NOISE_GRAINS):
@@ -97,16 +99,16 @@ def _track_period(trend: Trend, now: float, left: int) -> Trend:
     return trend
 
 
-def _track_dips(trend: Trend, now: float, left: int, deep: int) -> Trend:
+def _track_dips(trend: Trend, now: float, left: int, total: int) -> Trend:
     """A neighbour that once filled the pool must not blind us; teeth that keep coming back are normal."""
-    if left < deep:
-        return trend if trend.dip is not None and trend.dip <= left else trend._replace(dip=left)
-    if trend.dip is None:
+    deep, rebound = int(total * DEEP_SHARE), int(total * REBOUND_SHARE)
+    if left < min(deep, trend.points[-1].left if trend.dip is None else trend.dip):
+        return trend._replace(dip=left)
+    if trend.dip is None or left < min(deep, trend.dip + rebound):
         return trend
     earlier = deep if trend.earlier_dip is None else trend.earlier_dip
-    if earlier - trend.dip > deep * RECURRING_WITHIN:
-        trend = forget_below(trend, now, earlier)
-    return trend._replace(dip=None, earlier_dip=trend.dip)
+    depth = trend.dip if earlier - trend.dip <= rebound else earlier
+    return forget_below(trend, now, min(left, max(depth, rebound)))._replace(dip=None, earlier_dip=trend.dip)
 
 
 def _rates(points: tuple[Point, ...], evidence: float) -> Iterator[Rate]:

@@ -20,6 +20,7 @@ class Timer(NamedTuple):
     since: float | None = None  # when the conditions began to hold
     active: bool = False
     fired_at: Mapping[Subject, float] = MappingProxyType({})  # while in cooldown
+    holder: str | None = None  # the job whose own use `since` is about
 
     @property
     def status(self) -> str:
@@ -39,15 +40,19 @@ def subjects_of(rule: Rule, jobs: Sequence[Job], culprit: str | None) -> Set[Sub
     return {None}
 
 
-def hold(timer: Timer, rule: Rule, now: float, subjects: Set[Subject]) -> tuple[Timer, Set[Subject]]:
+def hold(
+    timer: Timer, rule: Rule, now: float, subjects: Set[Subject], culprit: str | None
+) -> tuple[Timer, Set[Subject]]:
     """The conditions hold. Returns the next timer, and the subjects for which the rule fires, if any."""
+    if rule.job_over_limit and timer.holder != culprit:  # one job's time over its limit is not another's
+        timer = timer._replace(since=None, holder=culprit)
     since = now if timer.since is None else timer.since
     if now - since < rule.hold:
         return timer._replace(since=since), set()
     cooling = {key: time for key, time in timer.fired_at.items() if _cooling(timer, rule, key, now - time)}
     if not (due := subjects - cooling.keys()):
         return timer._replace(since=since), due
-    return Timer(since, True, cooling | dict.fromkeys(due, now)), due
+    return Timer(since, True, cooling | dict.fromkeys(due, now), timer.holder), due
 
 
 def lapse(timer: Timer, *, cleared: bool) -> Timer:

@@ -13,7 +13,8 @@ import psutil
 
 from devwatch.model import Reading
 from devwatch.sources import cgroup
-from devwatch.sources.job import open_shm_files, resident_bytes
+from devwatch.sources.job import holding_of
+from devwatch.sources.shm_share import writable_files
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _CANDIDATES = 20
@@ -49,8 +50,8 @@ def _size(pid: int, reading: Reading) -> int:
         return (reading.processes or {}).get(pid) or 0
     if reading.kind == "shm":
         major, minor = map(int, reading.pool.split(":")[1:])
-        return sum(open_shm_files(pid, os.makedev(major, minor)).values())
-    return resident_bytes(pid) or 0
+        return sum(writable_files(pid, os.makedev(major, minor)).values())
+    return sum(holding_of(pid) or ())
 
 
 def _is_within(pid: int, path: str) -> bool:

@@ -24,6 +24,7 @@ class Host:
         self._arcstats = str(root / "proc/spl/kstat/zfs/arcstats")
         self._is_mac = sys.platform == "darwin" and root == ROOT
         self.swap_free = 0  # as of the last reading; it bounds what a cgroup can swap
+        self.shmem: int | None = None  # likewise; it bounds what a job can have added
         self._has_arc = True
         self._last_pressure: float | None = None
         self._slow_files_due = 0.0
@@ -39,6 +40,7 @@ class Host:
         except (OSError, ValueError) as error:
             return Reading("host", "host", reason=f"cannot read {self._meminfo}: {error}")
         self.swap_free = field(meminfo, "SwapFree") or 0
+        self.shmem = field(meminfo, "Shmem")
         arc = self._shrinkable_arc() if self._has_arc else 0
         if time.monotonic() >= self._slow_files_due:
             self._slow_files_due = time.monotonic() + PRESSURE_SECONDS

@@ -57,6 +57,7 @@ class Announcer:
             agents = self._job.agents
             steps = max((peer.steps for peer in agents), default=0)
             state = {
+                "dry_run": self._is_dry_run(),
                 "state_bytes": self._job.state_bytes,
                 "devices": _merged([figure for peer in agents for figure in peer.state.devices]),
             }

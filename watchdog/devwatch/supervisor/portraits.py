@@ -57,7 +57,7 @@ class Portrait:
         members = self._job.tree.members
         chosen = [members[pid] for pid in {self._job.pid, *self._largest()} if pid in members]
         trainers = {process.pid for process in roles.ranks(self._job)}
-        below = {process.pid for process in roles.loader_workers(self._job)}
+        below = {process.pid for process in self._job.tree.descendants(roles.ranks(self._job))}
         found = await off_loop(lambda: self._describe(chosen))
         for process, is_loader in found:
             if process.pid in trainers:

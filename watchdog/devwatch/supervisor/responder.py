@@ -89,6 +89,8 @@ class Responder:
         async def objection(job: LiveJob, urgent: bool) -> str | None:
             nonlocal looked_again
             looked_again = True
+            if rule not in self._monitor.config.rules:
+                return "the rule has been changed since it fired"
             return await self._second_look.objection(decision, job, urgent)
 
         stops = culprit and culprit.may_signal and any(isinstance(action, Stop) for action in rule.actions)

@@ -36,8 +36,8 @@ class Sampler:
         now = time.monotonic()
         if not jobs and not self._whole_machine:
             return Sample(now, ())
-        self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
         host = self._host.read()
+        self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
         cgroups = self._read_cgroups({job.levels for job in jobs} | {self._own_levels}, now)
         mounts = {shm.pool: shm for shm in (*(job.shm for job in jobs), self._own_shm) if shm}
         devices = self._devices.readings()
@@ -73,7 +73,7 @@ class Sampler:
         everyone = now - self._estimated_at >= self._estimating_cost / duty
         began = time.thread_time()
         self._held = {
-            job.id: job.memory.estimate(job.tree.members)
+            job.id: job.memory.estimate(job.tree.members, self._host.shmem)
             if everyone or job.limit or job.id not in self._held
             else self._held[job.id]
             for job in jobs
@@ -91,7 +91,7 @@ class Sampler:
         held = self._held[job.id]
         use = {"host": held} | {level.path: held for level in job.levels if level.path in cgroups}
         if job.shm:
-            use[job.shm.pool] = job.memory.measurement.shm
+            use[job.shm.pool] = job.memory.in_shm
         if job.limit:
             use[_own_pool(job)] = held
         claims = self._claims.get(job.id, NO_CLAIMS)

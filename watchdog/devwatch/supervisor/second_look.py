@@ -35,7 +35,7 @@ class SecondLook:
 
     async def _measure(self, decision: Decision, job: LiveJob) -> bool:
         """False if the line rests on a sum over processes that could not be measured again."""
-        if len(job.tree.members) == 1:
+        if len(job.tree.members) == 1 and not job.memory.in_shm:
             return True  # every sample reads one process exactly
         rule = next((rule for rule in self._monitor.config.rules if rule.name == decision.rule), None)
         rests_on_sum = decision.reading.kind == "job" or (rule is not None and rule.job_over_limit)
