@@ -57,9 +57,9 @@ def measure():
     for _ in range(RUNS):
         for name, guard in guards.items():
             private = ["unshare", "--pid", "--fork", "--mount-proc"]
-            hog = [sys.executable, "hog.py", guard, str(MARGIN), str(phases.uniform(1.5, 2.5))]
+            hog = [sys.executable, "hog.py", guard, str(MARGIN), str(phases.uniform(1.2, 2.2))]
             delays.setdefault(name, []).append(1000 * float(subprocess.check_output([*private, *hog])))
-            time.sleep(1)  # memory returns late
+            time.sleep(0.3)  # memory returns late
     for label, summary in (("median", statistics.median), ("worst", max)):
         theirs = summary(delays["earlyoom"])
         yield Figure(f"delay to the signal, {label} of {RUNS}: earlyoom", theirs, "ms")

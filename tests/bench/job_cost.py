@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure
 from tests.support import write
 
-STARTS, PAIRS, TURNS = 30, 6, 40
+STARTS, PAIRS, TURNS = 30, 4, 30
 # Takes 20 steps for each line of input, and prints their mean time.
 TRAINER = """
     import sys, time, torch

@@ -11,7 +11,16 @@ import psutil
 import pytest
 
 from tests.support import DEVWATCH, MiB, wait_until, write
-from tests.support.jobs import actions, hog, line_below_free, pids_of, selecting, survivors, unique_name
+from tests.support.jobs import (
+    PLENTY,
+    actions,
+    hog,
+    line_below_free,
+    pids_of,
+    selecting,
+    survivors,
+    unique_name,
+)
 
 pytestmark = pytest.mark.usefixtures("bystander")
 # These set lines from what the machine has free, so no other test may take or return memory meanwhile.
@@ -71,7 +80,7 @@ def test_it_stops_a_selected_hog_and_not_a_larger_steady_job(devwatch, start, tm
     path = config(tmp_path, '["stop"]', line=line_below_free(500), jobs=selecting(name))
     daemon = devwatch("run", "--config", path)
     daemon.wait_for("job_started", pid=steady.pid)
-    leaking = start(*hog("--take", 1100, "--workers", 2, "--on-term", "save", name=name))
+    leaking = start(*hog("--take", PLENTY, "--rate", 500, "--workers", 2, "--on-term", "save", name=name))
     pids = pids_of(leaking)
 
     assert daemon.wait_for("action_finished", action="stop", outcome="done")["pid"] == leaking.pid
@@ -92,7 +101,7 @@ def test_no_job_is_ended_when_an_unselected_hog_is_the_cause(devwatch, start, tm
         job = watchdog = devwatch("exec", "--config", path, "--", *innocent)
     pids = pids_of(job)
     watchdog.wait_for("job_started")
-    stranger = start(*hog("--take", 1500, "--rate", 500))
+    stranger = start(*hog("--take", PLENTY, "--rate", 500))
 
     assert watchdog.wait_for("action_finished", action="kill")["consumer_pid"] == stranger.pid
     assert {outcome for _, outcome in actions(watchdog)} == {"skipped"}
@@ -107,7 +116,7 @@ def test_a_job_under_exec_is_stopped_through_it_unless_it_is_a_dry_run(devwatch,
         "run", "--config", config(tmp_path, '["stop"]', line=line_below_free(500), jobs=selecting(name))
     )
     daemon.wait_for("started")
-    leaking = hog("--take", 1000, "--when", "go", "--on-term", "save", name=name)
+    leaking = hog("--take", PLENTY, "--rate", 500, "--when", "go", "--on-term", "save", name=name)
     job = devwatch("exec", *(["--dry-run"] if dry else []), "--", *leaking)
     [pid] = pids_of(job)
     assert daemon.wait_for("job_started", may_signal=True)["pid"] == pid

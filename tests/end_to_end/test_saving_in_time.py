@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import write
-from tests.support.jobs import TRAIN, actions, hog, line_below_free
+from tests.support.jobs import PLENTY, TRAIN, actions, hog, line_below_free
 
 pytestmark = pytest.mark.usefixtures("bystander")
 
@@ -64,7 +64,7 @@ def test_when_a_neighbour_drains_the_pool_the_job_is_saved_and_left_running(devw
     rule = f'[[rule]]\nname = "stop a fast leak"\nfree_below = "{line_below_free(1200)}"\nexhausted_within = "1h"'
     run = devwatch("exec", "--config", write(tmp_path / "watch.toml", rule), "--", *TRAIN, "--steps", 100_000)
     run.wait_for_output("step 50")
-    neighbour = start(*hog("--take", 2500, "--rate", 400))
+    neighbour = start(*hog("--take", PLENTY, "--rate", 400))
     assert run.wait_for("action_finished", action="stop")["consumer_pid"] == neighbour.pid
     assert run.events("checkpoint_saved")[0]["exact"]
     printed = run.stdout.count("step")

@@ -33,7 +33,7 @@ TRAINER = """
         optimizer.step()
         if (step := step + 1) == 3:
             print("training")
-        if "leak" in sys.argv and os.path.exists("../go") and len(kept) < 150:
+        if "leak" in sys.argv and os.path.exists("../go") and len(kept) < 500:
             kept.append(torch.ones(2 << 20))
         time.sleep(0.04)
     print("finished")

@@ -152,6 +152,12 @@ def test_sampling_speeds_up_as_headroom_shrinks_or_falls():
     assert gap(60 * GiB) > gap(3 * GiB) > gap(GiB + 20 * MiB) > gap(2 * GiB, GiB + 20 * MiB) > 0
 
 
+def test_sampling_stays_fast_between_the_steps_of_a_fall():
+    world = World(config_of('watch = "host"\nfree_below = "1GiB"'), total=64 * GiB)
+    world.changes(GiB + 12 * MiB, GiB + 4 * MiB, GiB + 4 * MiB, after=0.01, jobs={"job": GiB})
+    assert pacing.next_gap(world.state, world.now, 1.0) < 0.005
+
+
 readings = st.lists(st.tuples(st.none() | st.integers(0, 10 * GiB), st.floats(0.001, 6)), max_size=60)
 
 

@@ -6,9 +6,12 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
+
 from devwatch.sources.host import Host
 from tests.support import REPOSITORY, MiB, is_alive, wait_until
 
+PLENTY = 4000  # MiB
 HOG = Path(__file__).with_name("hog.py")
 TRAIN = [sys.executable, REPOSITORY / "examples/train.py"]
 
@@ -27,6 +30,9 @@ def selecting(name):
 
 
 def line_below_free(mebibytes):
+    """For a hog that takes PLENTY: each CPU keeps up to a gigabyte of freed pages that count as used."""
+    if Host().read().free < 2 * PLENTY * MiB:
+        pytest.skip("too little memory is free to cross a line safely")
     return f"{Host().read().free - mebibytes * MiB}B"
 
 

@@ -29,6 +29,7 @@ def test_it_starts_reloads_survives_a_hang_and_stops(service):
     service.run("systemctl start devwatch")
     pid = show(service, "MainPID")
     assert service.run(f"cat /proc/{pid}/oom_score_adj") == "-900"
+    assert int(service.run(f"awk '/^Locked/{{print $2}}' /proc/{pid}/smaps_rollup")) > 10_000
 
     service.run("systemctl reload devwatch")
     service.wait_until("journalctl -u devwatch | grep config_reloaded")

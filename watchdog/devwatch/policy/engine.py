@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from devwatch.policy.rules import Timer
 BLIND_SECONDS = 3.0  # unseen this long beyond the interval, a condition is not known to have held
 # The tightest cgroup level can change and change back, so a pool that is gone keeps its cooldowns a while.
 FORGET_SECONDS = 600.0
+FALL_MEMORY_SECONDS = 0.25
 FAILING_SECONDS = 5.0  # for so long after an allocation failed, a job counts as failing
 
 
@@ -25,7 +27,7 @@ class PoolState(NamedTuple):
     rules: tuple[Rule, ...] = ()  # those that `watches` was made from
     watches: tuple[Watch, ...] = ()
     timers: tuple[Timer, ...] = ()
-    falling: float = 0.0  # bytes a second, since the sample before
+    falling: float = 0.0  # bytes a second, of late
 
 
 State = Mapping[tuple[str, str], PoolState]  # by kind and pool; begin with {}
@@ -101,8 +103,14 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
         old.rules,
         old.watches,
         old.timers,
-        (old.pool.free - pool.free) / (now - old.seen) if now > old.seen else 0.0,
+        _falling(old, pool, now - old.seen),
     )
+
+
+def _falling(old: PoolState, pool: Pool, elapsed: float) -> float:
+    """The kernel hands out pages in batches, so one sample with no fall does not mean that a fall is over."""
+    latest = (old.pool.free - pool.free) / elapsed if elapsed > 0 else 0.0
+    return max(latest, old.falling * math.exp(-elapsed / FALL_MEMORY_SECONDS))
 
 
 def _failures(old: Pool, pool: Pool, now: float) -> Mapping[str, float]:
