@@ -18,7 +18,7 @@ RULE = '[[rule]]\nname = "{}"\nwatch = ["host", "gpu"]\nfree_below = "{}%"\nacti
 
 
 def measure():
-    base = _policy(**BASE)
+    base = min(_policy(**BASE) for _ in range(5))  # the first runs on a cold processor
     for name, count in BASE.items():
         yield Figure(
             f"a decision with {10 * count} {name}, against {count}",
