@@ -7,7 +7,7 @@ import pytest
 from devwatch.config import loading
 from devwatch.errors import UserError
 from tests.support import write
-from tests.support.node import ALICE, needs_root
+from tests.support.node import FIRST_USER, needs_root
 
 pytestmark = needs_root
 
@@ -23,9 +23,9 @@ def path(tmp_path, monkeypatch):
     [
         (lambda path: path.chmod(0o666), "it has mode 666; fix it with `chmod go-w`"),
         (lambda path: path.chmod(0o664), "it has mode 664"),
-        (lambda path: os.chown(path, ALICE, 0), "it belongs to user"),
+        (lambda path: os.chown(path, FIRST_USER, 0), "it belongs to user"),
         (lambda path: path.parent.chmod(0o777), "devwatch has mode 777"),
-        (lambda path: os.chown(path.parent.parent, ALICE, 0), "etc belongs to user"),
+        (lambda path: os.chown(path.parent.parent, FIRST_USER, 0), "etc belongs to user"),
     ],
 )
 def test_it_is_refused_with_the_fix_also_through_a_link(path, tmp_path, spoil, fix):
@@ -41,14 +41,14 @@ def test_a_sticky_folder_is_fine_unless_the_link_in_it_is_anothers(path):
     link = path.with_name("link.toml")
     link.symlink_to(path)
     assert loading.load(link).interval == 2
-    os.lchown(link, ALICE, ALICE)
+    os.lchown(link, FIRST_USER, FIRST_USER)
     with pytest.raises(UserError, match="belongs to user"):
         loading.load(link)
 
 
 def test_whoever_ran_sudo_is_not_another(path, monkeypatch):
-    os.chown(path, ALICE, ALICE)
-    monkeypatch.setenv("SUDO_UID", str(ALICE))
+    os.chown(path, FIRST_USER, FIRST_USER)
+    monkeypatch.setenv("SUDO_UID", str(FIRST_USER))
     assert loading.load(path).interval == 2
 
 

@@ -17,7 +17,7 @@ import torch
 from tests.stand_ins import gpu_uuid
 from tests.support import DEVWATCH, REPOSITORY, GiB, wait_until, write
 from tests.support.jobs import actions, hog, line_below_free, pids_of, selecting, survivors, unique_name
-from tests.support.node import ALICE, BOB, always, as_user, everyones_python, needs_root
+from tests.support.node import FIRST_USER, SECOND_USER, always, as_user, everyones_python, needs_root
 
 pytest_plugins = ["tests.stand_ins.fixtures"]
 pytestmark = pytest.mark.usefixtures("bystander")
@@ -86,7 +86,7 @@ def node():
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        for uid in (ALICE, BOB):
+        for uid in (FIRST_USER, SECOND_USER):
             (folder / str(uid)).mkdir(mode=0o700)
             os.chown(folder / str(uid), uid, uid)
         yield folder
@@ -113,20 +113,20 @@ def test_one_users_leak_is_saved_and_stopped_while_the_others_finish(devwatch, p
     path = write(tmp_path / "watch.toml", f"default_rules = false\n{selecting(name)}")
     daemon = devwatch("run", "--config", path, umask=0o077)
     daemon.wait_for("started")
-    leaking = python_as(BOB, script, name, "leak")
-    steady = [python_as(ALICE, script, name), python_as(BOB, script, name)]
+    leaking = python_as(SECOND_USER, script, name, "leak")
+    steady = [python_as(FIRST_USER, script, name), python_as(SECOND_USER, script, name)]
     for job in (leaking, *steady):
         job.wait_for_output("training")
         daemon.wait_for("job_started", pid=job.pid)
 
-    meddler = python_as(ALICE, write(node / "meddle.py", MEDDLER), leaking.pid)
+    meddler = python_as(FIRST_USER, write(node / "meddle.py", MEDDLER), leaking.pid)
     assert meddler.wait() == 0, meddler.stderr
     claim, order, board = meddler.stdout.splitlines()
     assert (claim, order) == ("", "")
     assert [job["pid"] for job in json.loads(board)["jobs"]] == [steady[0].pid]
     assert json.loads(board)["other_jobs"] == 2
     assert not re.search(rf"\b({leaking.pid}|{steady[1].pid})\b", board)
-    assert daemon.wait_for("peer_refused")["uid"] == ALICE
+    assert daemon.wait_for("peer_refused")["uid"] == FIRST_USER
 
     rule = f'watch = "host"\nfree_below = "{line_below_free(500)}"\nactions = ["checkpoint", "stop"]'
     write(path, f'{path.read_text()}[[rule]]\nname = "low"\ncooldown = "1s"\n{rule}')
@@ -139,28 +139,28 @@ def test_one_users_leak_is_saved_and_stopped_while_the_others_finish(devwatch, p
     assert [(job.wait(), job.stdout.split()[-1]) for job in steady] == [(0, "finished")] * 2
     assert actions(daemon, pid=leaking.pid)[-2:] == [("checkpoint", "done"), ("stop", "done")]
     saved = Path(daemon.events("checkpoint_saved", pid=leaking.pid)[-1]["path"])
-    assert (saved.is_relative_to(node / str(BOB)), saved.stat().st_uid) == (True, BOB)
+    assert (saved.is_relative_to(node / str(SECOND_USER)), saved.stat().st_uid) == (True, SECOND_USER)
     assert torch.load(saved, weights_only=True)
 
 
 @needs_root
 def test_a_users_own_daemon_serves_that_user_and_is_obeyed_by_no_other(python_as, node):
-    address = str(node / str(ALICE) / "daemon.sock")
-    daemon = python_as(ALICE, "-m", "devwatch", "run", "--log-format", "json", DEVWATCH_SOCKET=address)
-    own = python_as(ALICE, "-c", ATTACHED, DEVWATCH_SOCKET=address)
+    address = str(node / str(FIRST_USER) / "daemon.sock")
+    daemon = python_as(FIRST_USER, "-m", "devwatch", "run", "--log-format", "json", DEVWATCH_SOCKET=address)
+    own = python_as(FIRST_USER, "-c", ATTACHED, DEVWATCH_SOCKET=address)
     wait_until(lambda: f'"pid": {own.pid}' in daemon.stderr, lambda: daemon.stderr)
 
     Path(address).parent.chmod(0o755)
-    Path(address).chmod(0o666)  # as Alice could, to lure Bob's jobs
-    lured = python_as(BOB, "-m", "devwatch", "status", "--json", DEVWATCH_SOCKET=address)
+    Path(address).chmod(0o666)  # as its owner could, to lure the other's jobs
+    lured = python_as(SECOND_USER, "-m", "devwatch", "status", "--json", DEVWATCH_SOCKET=address)
     assert status_of(lured)["daemon"] is False
 
 
 @needs_root
 def test_a_daemon_does_not_listen_in_another_users_folder(devwatch, node):
-    daemon = devwatch("run", "--socket", node / str(ALICE) / "daemon.sock")
+    daemon = devwatch("run", "--socket", node / str(FIRST_USER) / "daemon.sock")
     assert daemon.wait() == 2
-    assert f"belongs to user {ALICE}" in daemon.stderr
+    assert f"belongs to user {FIRST_USER}" in daemon.stderr
 
 
 @needs_root
@@ -169,7 +169,7 @@ def test_another_users_figures_do_not_count_against_the_drivers(devwatch, python
     daemon = devwatch("run")
     daemon.wait_for("started")
     liar = python_as(
-        ALICE, write(node / "claim.py", CLAIMANT), json.dumps({"reserved": 19 * GiB, "allocated": 0})
+        FIRST_USER, write(node / "claim.py", CLAIMANT), json.dumps({"reserved": 19 * GiB, "allocated": 0})
     )
     nvml.set(0, processes={liar.pid: GiB})
 

@@ -17,7 +17,7 @@ import pytest
 from devwatch import protocol
 from tests.support import PATIENCE, REPOSITORY, write
 
-ALICE, BOB = 61001, 61002  # numbers only: no account is needed
+FIRST_USER, SECOND_USER = 61001, 61002  # numbers only: no account is needed
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run processes as two users")
 _IMPORTS = os.pathsep.join([str(REPOSITORY / "watchdog"), sysconfig.get_path("purelib")])
 
@@ -39,7 +39,7 @@ def everyones_python():
     for python in (sys.executable, "/usr/bin/python{}.{}".format(*sys.version_info)):
         with contextlib.suppress(OSError):
             probe = [python, "-c", "import devwatch, msgspec"]
-            if subprocess.run(probe, cwd="/", capture_output=True, **as_user(ALICE)).returncode == 0:
+            if subprocess.run(probe, cwd="/", capture_output=True, **as_user(FIRST_USER)).returncode == 0:
                 return python
     pytest.skip("other users can run neither this Python nor this checkout")
 

@@ -12,12 +12,12 @@ ATTACHED = "/opt/devwatch/bin/python -c 'import devwatch, time; devwatch.attach(
 
 @pytest.fixture
 def node(guest):
-    guest.run("useradd -m alice; useradd -m bob")
+    guest.run("useradd -m user1; useradd -m user2")
     yield guest
     guest.attempt(
         f"""
-        systemctl stop 'job-*' devwatch || true; systemctl reset-failed; loginctl disable-linger alice
-        systemctl stop user@$(id -u alice); userdel -rf alice; userdel -rf bob; rm -f {CONFIG}
+        systemctl stop 'job-*' devwatch || true; systemctl reset-failed; loginctl disable-linger user1
+        systemctl stop user@$(id -u user1); userdel -rf user1; userdel -rf user2; rm -f {CONFIG}
         """
     )
 
@@ -41,19 +41,19 @@ def test_the_service_stops_one_users_leak_and_keeps_every_job_across_its_own_dea
     node.run("devwatch service install; systemctl daemon-reload")
     node.write(CONFIG, '[[job]]\nname = "hogs"\ncommand = "python3 .*hog.py"\n')
     node.run("systemctl start devwatch")
-    steady = start_job(node, "alice", "steady", f"{HOG} --start 250 --stay 3600")
-    attached = start_job(node, "bob", "attached", ATTACHED, "-p TemporaryFileSystem=/dev/shm:size=32M")
+    steady = start_job(node, "user1", "steady", f"{HOG} --start 250 --stay 3600")
+    attached = start_job(node, "user2", "attached", ATTACHED, "-p TemporaryFileSystem=/dev/shm:size=32M")
     for _ in range(2):
-        wait_until_seen(node, "alice", steady)
-        wait_until_seen(node, "bob", attached)
-        assert (jobs_seen_by(node, "alice"), jobs_seen_by(node, "bob")) == ({steady}, {attached})
-        assert "32.0 MiB" in node.run("runuser -u bob -- devwatch top --once")
-        assert "32.0 MiB" not in node.run("runuser -u alice -- devwatch top --once")
+        wait_until_seen(node, "user1", steady)
+        wait_until_seen(node, "user2", attached)
+        assert (jobs_seen_by(node, "user1"), jobs_seen_by(node, "user2")) == ({steady}, {attached})
+        assert "32.0 MiB" in node.run("runuser -u user2 -- devwatch top --once")
+        assert "32.0 MiB" not in node.run("runuser -u user1 -- devwatch top --once")
         node.run("systemctl kill -s KILL devwatch")
 
-    wait_until_seen(node, "alice", steady)
+    wait_until_seen(node, "user1", steady)
     kills = node.oom_kills()
-    start_job(node, "bob", "leak", f"{HOG} {SAVES} --take 2000 --rate 15")
+    start_job(node, "user2", "leak", f"{HOG} {SAVES} --take 2000 --rate 15")
     node.wait_until("! systemctl is-active job-leak")
     assert "saved" in node.run("journalctl --sync; journalctl -o cat -u job-leak"), node.run(
         "journalctl -u devwatch"
@@ -63,17 +63,17 @@ def test_the_service_stops_one_users_leak_and_keeps_every_job_across_its_own_dea
 
 
 def test_a_user_runs_a_daemon_of_their_own_as_a_user_unit(node):
-    node.run("loginctl enable-linger alice; systemctl start user@$(id -u alice)")
-    alice = "runuser -u alice -- env XDG_RUNTIME_DIR=/run/user/$(id -u alice)"
-    node.run(f"cd /; {alice} devwatch service install --user")
-    node.write("/home/alice/.config/devwatch/watch.toml", '[[job]]\nuser = "alice"\nunit = "leak"\n')
-    node.run(f"{alice} systemctl --user daemon-reload; {alice} systemctl --user enable --now devwatch")
-    node.run(f"{alice} systemctl --user reload devwatch")
+    node.run("loginctl enable-linger user1; systemctl start user@$(id -u user1)")
+    user1 = "runuser -u user1 -- env XDG_RUNTIME_DIR=/run/user/$(id -u user1)"
+    node.run(f"cd /; {user1} devwatch service install --user")
+    node.write("/home/user1/.config/devwatch/watch.toml", '[[job]]\nuser = "user1"\nunit = "leak"\n')
+    node.run(f"{user1} systemctl --user daemon-reload; {user1} systemctl --user enable --now devwatch")
+    node.run(f"{user1} systemctl --user reload devwatch")
 
     kills = node.oom_kills()
-    unit = "--unit=leak -p MemoryMax=300M -p StandardOutput=file:/home/alice/leak.out"
-    node.run(f"{alice} systemd-run --user {unit} {HOG} {SAVES} --take 2000 --rate 15")
-    node.wait_until(f"! {alice} systemctl --user is-active leak")
-    assert "saved" in node.run("cat /home/alice/leak.out"), node.run("journalctl -t devwatch")
+    unit = "--unit=leak -p MemoryMax=300M -p StandardOutput=file:/home/user1/leak.out"
+    node.run(f"{user1} systemd-run --user {unit} {HOG} {SAVES} --take 2000 --rate 15")
+    node.wait_until(f"! {user1} systemctl --user is-active leak")
+    assert "saved" in node.run("cat /home/user1/leak.out"), node.run("journalctl -t devwatch")
     assert node.oom_kills() == kills
-    assert json.loads(node.run(f"cd /; {alice} devwatch status --json"))["daemon"]
+    assert json.loads(node.run(f"cd /; {user1} devwatch status --json"))["daemon"]

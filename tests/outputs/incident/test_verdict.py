@@ -175,3 +175,10 @@ def test_a_device_that_fills_step_by_step_has_a_leak():
     verdict = verdict_on(run.event("job_error", kind="device_oom", message="CUDA out of memory.").exit(1))
     assert verdict.kind == "leak"
     assert "cuda:0" in verdict.summary
+
+
+@pytest.mark.parametrize(("stepping", "kind"), [(True, "spike"), (False, "leak")])
+def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike(stepping, kind):
+    run = Simulation().run(4, GiB, gap=0.25, stepping=stepping)
+    run.run(2, lambda t: GiB + t * 8 * GiB, gap=0.05, stepping=stepping, until=FAST)
+    assert verdict_on(run.stop()).kind == kind

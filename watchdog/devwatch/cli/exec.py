@@ -69,7 +69,7 @@ def main(arguments: Namespace) -> NoReturn:
 
 
 def _settings(flags: dict[str, object]) -> "Settings":
-    from devwatch.config.settings import resolve  # a third of all that would delay the job
+    from devwatch.config.settings import resolve  # slow to load, and the job is waiting
 
     return resolve(flags)
 

@@ -18,6 +18,7 @@ from devwatch.outputs.scraping import MetricsServer
 from devwatch.policy import pacing
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.residency import lock_pages
 from devwatch.supervisor.responder import Responder
 from devwatch.supervisor.sampler import Sampler
 from devwatch.supervisor.second_look import SecondLook
@@ -75,5 +76,6 @@ async def supervising(
         )
         tasks.start_soon(server.serve, listener, roster, on_refusal)
         tasks.start_soon(metrics_server.run)
+        lock_pages()
         yield Supervisor(tasks, monitor, responder, log, roster, metrics_server)
         tasks.cancel_scope.cancel()

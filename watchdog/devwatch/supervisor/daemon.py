@@ -16,7 +16,6 @@ from devwatch.outputs.log import EventLog
 from devwatch.outputs.systemd import Notifier
 from devwatch.supervisor.core import supervising
 from devwatch.supervisor.daemon_incidents import DaemonIncidents
-from devwatch.supervisor.residency import lock_pages
 
 
 async def run_daemon(
@@ -38,7 +37,6 @@ async def run_daemon(
             roster.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
             if watcher := watcher_for(settings, supervisor.apply, log.emit):
                 supervisor.tasks.start_soon(watcher.run)
-            lock_pages()
             log.emit(
                 "started",
                 version=__version__,

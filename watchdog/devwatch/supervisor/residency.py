@@ -1,4 +1,4 @@
-"""Keeps the daemon's pages in RAM. In a shortage the kernel drops program code first, and reading it back is slow."""
+"""Keeps the supervisor's pages in RAM. In a shortage the kernel drops or swaps them just when they are needed."""
 
 import ctypes
 import sys

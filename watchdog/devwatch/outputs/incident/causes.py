@@ -26,6 +26,7 @@ Kind = Literal[
 FRAGMENTED_SHARE = 1 / 4  # of what the allocator has reserved
 ROOMY_SHARE = 1 / 10  # with less free than this, a SIGKILL may have come from another memory guard
 SMALL_SHM = 1 << 30  # a batch can fill one of these between two samples
+LONGEST_FILL_SECONDS = 5.0
 WARM_UP_STEPS = 10  # a device's allocator grows over the first few
 
 
@@ -103,9 +104,18 @@ def _neighbour(case: Case, reading: Reading) -> Cause | None:
     return Cause("neighbour", rise) if taken < rise.amount / 2 else None
 
 
+def _within_one_step(case: Case) -> Rise | None:
+    """A large tensor takes seconds to fill, and is still one allocation."""
+    rise = growth.rise_of(case.series(case.use_in), always_brief=LONGEST_FILL_SECONDS)
+    counts = {case.steps_in(entry) for entry in case.during(rise)}
+    return rise if rise.shape == "jump" and 0 not in counts and len(counts) < 3 else None
+
+
 def _own_growth(case: Case) -> Cause:
     if (rise := case.rise(case.use_in)) is None:
         return Cause("unknown")
+    if rise.shape == "climb":
+        rise = _within_one_step(case) or rise
     on_device = case.reading is not None and case.reading.is_device
     suspect = find_suspect(case.censuses, on_device=on_device)
     # An agent reports once a second, so two counts may both be from before a jump. Three cannot.

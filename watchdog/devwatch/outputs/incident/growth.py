@@ -26,7 +26,7 @@ class Rise(NamedTuple):
         return self.peak[0] - self.start[0]
 
 
-def rise_of(points: Sequence[Point]) -> Rise:
+def rise_of(points: Sequence[Point], always_brief: float = SHORTEST_CLIMB_SECONDS) -> Rise:
     """The shape is judged against the usual level, so that starting up is no climb. Needs one point or more."""
     peak, usual = points[-1], _usual_level(points)
     height = peak[1] - usual
@@ -37,7 +37,7 @@ def rise_of(points: Sequence[Point]) -> Rise:
         return Rise("steady", points[0], peak)  # a saw-tooth, which has been this high before
     # Timed from the first point seen to be rising: the gap before it may have been calm.
     seconds = next(time for time, size in points[foot + 1 :] if size >= top) - points[foot + 1][0]
-    brief = max(SHORTEST_CLIMB_SECONDS, min((peak[0] - points[0][0]) * JUMP_SHARE, LONGEST_JUMP_SECONDS))
+    brief = max(always_brief, min((peak[0] - points[0][0]) * JUMP_SHARE, LONGEST_JUMP_SECONDS))
     if seconds < brief and not _climbed_before(points[: foot + 1], height):
         return Rise("jump", points[foot], peak)
     return climb_of(points)
