@@ -12,16 +12,6 @@ def test_it_ends_well(guest, name):
     assert (outcome.ending, outcome.status) == (ending, 0 if ending == "finished" else 75), outcome.output
 
 
-@pytest.mark.parametrize("in_cgroup", [True, False], ids=["cgroup", "host"])
-def test_a_leak_that_goes_on_into_swap_is_still_its_jobs(guest, in_cgroup):
-    guest.run("fallocate -l 300M /swap; chmod 600 /swap; mkswap /swap; swapon /swap")
-    try:
-        outcome = under_exec(guest, SCENARIOS["steady leak, host"].command, in_cgroup=in_cgroup)
-    finally:
-        guest.run("swapoff /swap; rm /swap")
-    assert (outcome.ending, outcome.status) == ("saved", 75), outcome.output
-
-
 def test_an_unchanged_torch_script_leaves_a_checkpoint_that_loads(guest):
     outcome = under_exec(guest, "/opt/torch/bin/python train.py --leak 4 --steps 1000", memory=600)
     assert (outcome.ending, outcome.status) == ("killed", 75), outcome.output

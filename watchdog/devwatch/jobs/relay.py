@@ -16,9 +16,12 @@ import sys
 import threading
 from collections.abc import Callable
 
+from devwatch.sources.kernel_files import read_optional
+
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 RELAYED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 WITNESS_SECONDS = 0.05  # systemd signals the main process first, and then the rest
+MOST_WAITS = 40
 
 
 class SignalRelay:
@@ -64,9 +67,7 @@ class SignalRelay:
     def _reached_job(self, number: int) -> bool:
         if self._witness is None or self.job is None:
             return False
-        try:
-            fate = self._witness.wait(WITNESS_SECONDS)
-        except subprocess.TimeoutExpired:
+        if (fate := _fate_of(self._witness)) is None:
             return False
         if self._witness.stdin:
             self._witness.stdin.close()
@@ -75,6 +76,17 @@ class SignalRelay:
             return fate == -number and os.getpgid(self.job.pid) == os.getpgrp()
         except ProcessLookupError:
             return True
+
+
+def _fate_of(witness: subprocess.Popen[bytes]) -> int | None:
+    """On a busy machine a signalled witness waits its turn to die, and meanwhile is no longer asleep."""
+    for _ in range(MOST_WAITS):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return witness.wait(WITNESS_SECONDS)
+        state = read_optional(f"/proc/{witness.pid}/stat").rpartition(b") ")[2][:1]
+        if state in (b"S", b""):
+            break
+    return None
 
 
 def _start_witness() -> subprocess.Popen[bytes] | None:
