@@ -22,7 +22,7 @@ def guests():
         running.clear()
 
     def guest_with(cgroup):
-        if cgroup not in running:
+        if cgroup not in running or running[cgroup][1].is_lost:
             shut_down()
             context = booted(cgroup)
             running[cgroup] = context, context.__enter__()
@@ -43,5 +43,6 @@ def cgroup():
 def guest(guests, cgroup):
     guest = guests(cgroup)
     yield guest
-    guest.run("systemctl is-active bystander")
-    guest.attempt("systemctl stop devwatch job || true; rm -rf /dev/shm/* /root/job.* devwatch-output")
+    if not guest.is_lost:
+        guest.run("systemctl is-active bystander")
+        guest.attempt("systemctl stop devwatch job || true; rm -rf /dev/shm/* /root/job.* devwatch-output")

@@ -21,14 +21,23 @@ SCRIPT_SECONDS = 900
 
 
 class Guest:
-    def __init__(self, control, share):
-        self._control = control
+    def __init__(self, control, share, console):
+        self._control, self._console = control, console
         self.share = share  # /share in the guest
+        self.is_lost = False  # a script was given up on, so its answer would be taken for the next one's
 
     def attempt(self, script):
         """Runs a bash script as root. Returns its status and its output."""
+        assert not self.is_lost, "the guest has stopped answering"
+        self.is_lost = True
         print(json.dumps(textwrap.dedent(script)), file=self._control, flush=True)
-        return tuple(json.loads(self._control.readline()))
+        with contextlib.suppress(TimeoutError):
+            if answer := self._control.readline():
+                self.is_lost = False
+                return tuple(json.loads(answer))
+        raise AssertionError(
+            f"{script}\ngot no answer. The console ends:\n{self._console.read_text()[-3000:]}"
+        )
 
     def run(self, script):
         status, output = self.attempt(script)
@@ -66,7 +75,7 @@ def booted(cgroup="v2", megabytes=1024):
                 control.settimeout(SCRIPT_SECONDS)
                 with control.makefile("rw") as port:
                     assert port.readline().strip() == "ready"
-                    guest = Guest(port, share)
+                    guest = Guest(port, share, Path(folder) / "console")
                     guest.wait_until(
                         "mkdir -p /share && mount -t 9p -o trans=virtio,msize=512000 share /share"
                     )
@@ -96,6 +105,7 @@ def _qemu(files, folder, cgroup, megabytes):
     }
     ports = ["-serial", f"file:{folder}/console", "-serial", f"unix:{folder}/control,server=on,wait=on"]
     return [
+        *("setpriv", "--pdeathsig", "KILL"),  # however the tests end, the guest ends too
         "qemu-system-x86_64",
         "-no-reboot",
         *ports,
