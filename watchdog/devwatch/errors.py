@@ -1,4 +1,4 @@
-"""The one exception that reaches users as a message instead of a traceback."""
+"""Errors as users see them: a message instead of a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +15,9 @@ def located(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise UserError(f"{place}: {error}") from None
+
+
+def describe(error: BaseException) -> str:
+    """An error as text that fits in a message. A loader worker's has its real cause in the last line."""
+    text = f"{type(error).__name__}: {error}"
+    return text if len(text) <= 1000 else f"{text[:600]}\n...\n{text[-395:]}"

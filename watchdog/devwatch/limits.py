@@ -19,13 +19,13 @@ VARIABLES = {
     "xpu": ("XPU_MEMORY_FRACTION",),
     "mps": ("MPS_MEMORY_FRACTION",),
 }
+NAMES = sorted({name for names in VARIABLES.values() for name in names})
 XPU_ALLOCATABLE = 0.9  # the share of an Intel device that the allocator can count on
 
 
 def read_fractions(environ: Mapping[str, str]) -> dict[str, float]:
     """The limits set in `environ`, by variable. An empty variable is unset."""
-    names = sorted({name for names in VARIABLES.values() for name in names})
-    return {name: parse_fraction(name, environ[name]) for name in names if environ.get(name, "").strip()}
+    return {name: parse_fraction(name, environ[name]) for name in NAMES if environ.get(name, "").strip()}
 
 
 def parse_fraction(name: str, value: str | float) -> float:

@@ -30,6 +30,7 @@ MAX_MESSAGE_BYTES = 1 << 16
 SYSTEM_SOCKET = "/run/devwatch/devwatch.sock"
 DAEMON_VARIABLE = "DEVWATCH_SOCKET"  # where the daemon listens, if not in the usual place
 EXEC_VARIABLE = "DEVWATCH_EXEC_SOCKET"  # set by `exec` for its job
+DRY_RUN_VARIABLE = "DEVWATCH_DRY_RUN"  # likewise
 DEFAULT_OUTPUT_DIR = "devwatch-output"
 
 Message = dict[str, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable
 
 
@@ -33,3 +34,8 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if nearest := get_close_matches(word[:100].lower(), spellings, n=1):
         return f'did you mean "{spellings[nearest[0]]}"?'
     return "expected one of: " + ", ".join(spellings.values())
+
+
+def signal_name(number: int) -> str | None:
+    """None for a real-time signal."""
+    return next((known.name for known in signal.Signals if known == number), None)

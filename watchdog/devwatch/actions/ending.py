@@ -16,7 +16,6 @@ from devwatch.jobs.tree import signal_all, wait_for_exit
 from devwatch.model import Result
 
 EXIT_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
-WRAPPER_SECONDS = 0.5
 ASSUMED_HANDLER_SECONDS = 2.5  # how long a script's own save is taken to need
 
 
@@ -46,7 +45,8 @@ async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
         return Result("skipped", "the job is being ended already")
     job.ending = "stop"
     try:
-        wrapper_says = await _ask_wrapper_to_stop_it(job, grace)
+        # A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two.
+        wrapper_says = await job.ask_wrapper("stop", grace)
         if wrapper_says and wrapper_says.outcome == "skipped":
             return wrapper_says
         note_ending_signal(job)
@@ -85,18 +85,6 @@ def _send_sigterm(situation: Situation, job: LiveJob, tasks: TaskGroup) -> list[
     signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
     tasks.start_soon(restrain_workers, situation, job, workers, ASSUMED_HANDLER_SECONDS, savers)
     return [*targets, *savers]
-
-
-async def _ask_wrapper_to_stop_it(job: LiveJob, grace: float) -> Result | None:
-    """A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two.
-
-    None if there is no `exec`, or it does not answer.
-    """
-    if job.wrapper:
-        with anyio.move_on_after(WRAPPER_SECONDS):
-            answer = await job.wrapper.request("stop", grace)
-            return answer if answer.outcome in ("done", "skipped") else None
-    return None
 
 
 async def _kill_tree(job: LiveJob) -> Result:

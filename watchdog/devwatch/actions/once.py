@@ -6,8 +6,6 @@ The daemon's in-job requests pass through that `exec` anyway. For a signal, the 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import anyio
-
 from devwatch.actions.situation import Situation
 from devwatch.config.schema import Action, Signal
 from devwatch.jobs.live import LiveJob
@@ -15,16 +13,14 @@ from devwatch.model import Result
 
 Perform = Callable[[Any, Situation, LiveJob], Awaitable[Result]]
 
-WRAPPER_SECONDS = 0.5  # an `exec` that is stuck does not get a veto
-
 
 def once(perform: Perform) -> Perform:
     async def perform_once(action: Action, situation: Situation, job: LiveJob) -> Result:
         deed = action.signal if isinstance(action, Signal) else action.name
-        if isinstance(action, Signal) and job.wrapper and job.may_signal:
-            with anyio.move_on_after(WRAPPER_SECONDS):
-                if (await job.wrapper.request("turn", WRAPPER_SECONDS, deed=deed)).outcome == "skipped":
-                    return Result("skipped", "its exec has just done that")
+        if isinstance(action, Signal) and job.may_signal:
+            turn = await job.ask_wrapper("turn", deed=deed)
+            if turn and turn.outcome == "skipped":
+                return Result("skipped", "its exec has just done that")
         if job.turns is None or situation.to_be_stopped is job:  # a last save must be a fresh one
             return await perform(action, situation, job)
         return await job.turns.once(deed, "exec", lambda: perform(action, situation, job))

@@ -8,14 +8,19 @@ from devwatch.model import Result
 _NO_SAFE_POINT = "the job reached no safe point; call devwatch.safe_point() where it may be interrupted"
 
 
+def release() -> int:
+    """Returns the bytes freed. Only for the job's thread, outside a graph capture."""
+    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
+    return devices.empty_cache() + (host or 0)
+
+
 def synchronize() -> Result:
     devices.synchronize()
     return Result("done")
 
 
 def empty_cache() -> Result:
-    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
-    return Result("done", freed_bytes=devices.empty_cache() + (host or 0))
+    return Result("done", freed_bytes=release())
 
 
 def synchronize_while_idle() -> Result:

@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from devwatch.sources.visibility import VARIABLES
+from devwatch.sources.visibility import variables_in
 
 OBSERVE_SECONDS = 1.0
 
@@ -27,7 +27,7 @@ def any_in_use() -> bool:
 
 def figures() -> list[dict[str, Any]]:
     """The allocator's view of each device in use."""
-    environ = {name: value for name in VARIABLES if (value := os.environ.get(name)) is not None}
+    environ = variables_in(os.environ)
     found = [
         {
             "kind": kind,

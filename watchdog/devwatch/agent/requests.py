@@ -10,6 +10,7 @@ from typing import Any
 from devwatch import protocol
 from devwatch.agent import devices
 from devwatch.agent.link import Link
+from devwatch.errors import describe
 from devwatch.model import Result
 
 # With no device in use, waiting longer for a safe point gains only a garbage collection.
@@ -63,12 +64,6 @@ class WorkQueue:
             impatient = request.waited >= HOST_ONLY_PATIENCE_SECONDS and not devices.any_in_use()
             if (impatient or request.waited >= request.timeout) and (work := self.waiting.pop(request, None)):
                 _perform(request, work.while_idle)
-
-
-def describe(error: BaseException) -> str:
-    """An error as text that fits in a message. A loader worker's has its real cause in the last line."""
-    text = f"{type(error).__name__}: {error}"
-    return text if len(text) <= 1000 else f"{text[:600]}\n...\n{text[-395:]}"
 
 
 def _perform(request: Request, work: Callable[[], Result]) -> None:

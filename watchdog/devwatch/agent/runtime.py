@@ -51,7 +51,7 @@ class Agent:
     def __init__(self) -> None:
         own_wrapper = os.environ.get(protocol.EXEC_VARIABLE)
         addresses = [*filter(None, [own_wrapper]), *protocol.daemon_addresses()]
-        hello = {"role": "agent", "dry_run": bool(os.environ.get("DEVWATCH_DRY_RUN"))}
+        hello = {"role": "agent", "dry_run": bool(os.environ.get(protocol.DRY_RUN_VARIABLE))}
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from devwatch import limits
-from devwatch.agent import devices, heap
+from devwatch.agent import caches, devices
 from devwatch.api.detection import detect
 from devwatch.errors import UserError
 from devwatch.model import Reading
@@ -47,10 +47,7 @@ def free_memory(
 
 def empty_cache() -> int:
     """Gives back freed host memory and each device's cache. Returns the bytes; 0 during a graph capture."""
-    if devices.capturing():
-        return 0
-    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
-    return devices.empty_cache() + (host or 0)
+    return 0 if devices.capturing() else caches.release()
 
 
 _empty_cache = empty_cache  # free_memory's argument hides the name

@@ -11,11 +11,8 @@ from devwatch import limits
 from devwatch.errors import UserError
 from devwatch.jobs.client import ask_daemon
 from devwatch.outputs.views import job_label, job_state, reading_view, user_name
-from devwatch.sources.cgroup import read_cgroup
-from devwatch.sources.devices import read_devices_once
-from devwatch.sources.host import Host
 from devwatch.sources.kernel_files import ROOT
-from devwatch.sources.shm import find_shm
+from devwatch.sources.survey import read_every_pool
 from devwatch.text import format_bytes, printable
 
 _WITHOUT_DAEMON = {"jobs": [], "other_jobs": 0, "rules": []}
@@ -26,16 +23,9 @@ def main(arguments: Namespace) -> int:
     if arguments.root and not (root / "proc").is_dir() and not (root / "sys").is_dir():
         raise UserError(f"--root: {root} has no proc or sys folder")
     fractions = limits.read_fractions(os.environ)
-    host, shm = Host(root), find_shm(root)
-    readings = [
-        host.read(),
-        read_cgroup("self", root, host.swap_free),
-        shm and shm.read(),
-        *read_devices_once(root),
-    ]
     board = None if arguments.root else ask_daemon()
     status = {
-        "readings": [reading_view(reading, fractions) for reading in readings if reading],
+        "readings": [reading_view(reading, fractions) for reading in read_every_pool(root)],
         "daemon": board is not None,
         **{key: (board or {}).get(key, nothing) for key, nothing in _WITHOUT_DAEMON.items()},
     }

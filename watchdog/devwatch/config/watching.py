@@ -78,10 +78,9 @@ class ConfigWatcher:
             time.sleep(LOOK_SECONDS)
 
     def _identity(self) -> object:
+        """Unlike a stat, an open asks an NFS server."""
         try:
-            descriptor = os.open(
-                self._path, os.O_RDONLY | os.O_NONBLOCK
-            )  # unlike stat, this asks an NFS server
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 status = os.fstat(descriptor)
             finally:

@@ -11,11 +11,8 @@ from devwatch.errors import UserError
 from devwatch.model import Reading
 from devwatch.sources import visibility
 from devwatch.sources.backends import BACKENDS
-from devwatch.sources.cgroup import read_cgroup
-from devwatch.sources.devices import read_devices_once
-from devwatch.sources.host import Host
 from devwatch.sources.kernel_files import ROOT
-from devwatch.sources.shm import find_shm
+from devwatch.sources.survey import read_every_pool
 
 GiB = 1 << 30
 SMALL_SHM = GiB  # a few workers' batches of images fill less than this
@@ -34,7 +31,7 @@ def examine(python: Mapping[str, Any], environ: Mapping[str, str], root: Path = 
         "readings": [_describe(reading, fractions, reading in seen) for reading in readings],
         "absent": absent,
         "limits": fractions,
-        "visibility": {name: environ[name] for name in visibility.VARIABLES if name in environ},
+        "visibility": visibility.variables_in(environ),
         "ram_class": size_class(readings[0].total, RAM_CLASSES),
         "vram_class": size_class(min(filter(None, totals), default=None), VRAM_CLASSES),
         "problems": [
@@ -54,9 +51,7 @@ def size_class(size: int | None, classes: Mapping[str, int]) -> str:
 
 def _read_sources(root: Path) -> tuple[list[Reading], dict[str, str]]:
     """The readings, the host's first, and for each source that has none, why."""
-    shm = find_shm(root)
-    found = [Host(root).read(), read_cgroup(root=root), shm.read() if shm else None, *read_devices_once(root)]
-    readings = [reading for reading in found if reading is not None]
+    readings = read_every_pool(root)
     reasons = {"cgroup": "no cgroup limits this process's memory", "shm": "there is no /dev/shm with a size"}
     reasons |= {kind: b.why_absent(root) or "the driver lists no device" for kind, b in BACKENDS.items()}
     present = {reading.kind for reading in readings}
@@ -66,7 +61,7 @@ def _read_sources(root: Path) -> tuple[list[Reading], dict[str, str]]:
 def _read_limits(environ: Mapping[str, str]) -> tuple[dict[str, float], list[str]]:
     fractions: dict[str, float] = {}
     mistakes = []
-    for name in sorted({name for names in limits.VARIABLES.values() for name in names} & environ.keys()):
+    for name in filter(environ.__contains__, limits.NAMES):
         try:
             fractions |= limits.read_fractions({name: environ[name]})
         except UserError as error:

@@ -130,7 +130,7 @@ class FoundJobs(Roster):
         if event:
             self._emit(event, job=job.name, pid=job.pid)
         del self.jobs[job.id]
-        job.close()
+        job.meter.close()
 
     async def _find_selected(self) -> None:
         finder = self._finder
@@ -192,7 +192,7 @@ class FoundJobs(Roster):
         self.jobs[job.id] = job
         self._emit("job_started", job=job.name, pid=job.pid, uid=job.uid, may_signal=job.may_signal)
         with anyio.move_on_after(LOOK_SECONDS):
-            await job.measure()
+            await job.meter.measure()
         self.on_change()
 
 
@@ -211,8 +211,8 @@ def _describe(tree: Tree) -> LiveJob:
         tree,
         may_signal=False,
         uid=tree.root.uids().real,
-        environ={key: environ[key][:LONGEST_VARIABLE] for key in visibility.VARIABLES if key in environ},
+        environ={name: value[:LONGEST_VARIABLE] for name, value in visibility.variables_in(environ).items()},
         fractions=fractions,
         under_exec=protocol.EXEC_VARIABLE in environ,
-        started_dry=protocol.EXEC_VARIABLE in environ and bool(environ.get("DEVWATCH_DRY_RUN")),
+        started_dry=protocol.EXEC_VARIABLE in environ and bool(environ.get(protocol.DRY_RUN_VARIABLE)),
     )

@@ -1,30 +1,25 @@
 """A job as the supervisor holds it: its processes, its memory, its agents, and what is being done to it."""
 
 import os
-import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import anyio
 
 from devwatch.config.schema import Selector
 from devwatch.jobs import processes
+from devwatch.jobs.meter import Meter
 from devwatch.jobs.peers import Answer, Peer
-from devwatch.jobs.pinning import pin_shm
 from devwatch.jobs.tree import Tree
 from devwatch.jobs.turns import Turns
 from devwatch.model import Result
-from devwatch.sources import cgroup
-from devwatch.sources.job import Measurement, TreeMemory, measure
-from devwatch.sources.shm import Shm, find_shm
-from devwatch.threads import off_loop
+from devwatch.sources.job import TreeMemory
 
 # Until a save has been timed: a slow network disk, and a step to finish first.
 ASSUMED_SAVE_BYTES_PER_SECOND, ASSUMED_SAVE_OVERHEAD_SECONDS = 100 << 20, 1.0
 LONGEST_SAVE_SECONDS = 3600.0
+WRAPPER_SECONDS = 0.5  # an `exec` that is stuck does not get a veto
 _WORST_FIRST = ("failed", "timed_out", "done", "skipped")
 
 
@@ -45,11 +40,6 @@ class LiveJob:
 
     agents: list[Peer] = field(default_factory=list)
     memory: TreeMemory = field(default_factory=TreeMemory)
-    levels: tuple[cgroup.Level, ...] = ()
-    shm: Shm | None = None
-    measured_at: float = -1e9
-    measured_pids: frozenset[int] = frozenset()
-    measuring_cost: float = 0.0  # seconds of CPU
 
     ending: Literal["stop", "kill"] | None = None  # under way
     signalled_at: float | None = None  # when devwatch last sent a signal that ends jobs
@@ -62,20 +52,12 @@ class LiveJob:
         self.pid, self.script = self.tree.root.pid, self.name
         self.started = processes.started_at(self.tree.root)
         self.id = f"{self.pid}@{self.tree.root.create_time():.2f}"
-        self._measuring: anyio.Event | None = None
-        self._pinned: tuple[Shm, int] | None = None
-        self._closed = False
+        self.meter = Meter(self.tree, self.memory, is_trusted=self.is_trusted)
 
     def be_selected_by(self, selector: Selector | None) -> None:
         self.selector = selector
         self.may_signal = selector is not None and not selector.protect
         self.name = (selector and selector.name) or self.script
-
-    def close(self) -> None:
-        """A pinned /dev/shm would outlive its container, with all that is in it."""
-        pinned, self._pinned, self._closed = self._pinned, None, True
-        if pinned:
-            os.close(pinned[1])
 
     @property
     def protected(self) -> bool:
@@ -122,29 +104,15 @@ class LiveJob:
         assumed = ASSUMED_SAVE_OVERHEAD_SECONDS + self.state_bytes / ASSUMED_SAVE_BYTES_PER_SECOND
         return min(assumed, LONGEST_SAVE_SECONDS)
 
-    async def measure(self) -> bool:
-        """Takes a fresh measurement, and finds the job's cgroup and shm again. False if one was under way."""
-        if self._measuring is not None:
-            await self._measuring.wait()
-            return False
-        self._measuring = anyio.Event()
-        try:
-            pids = self.measured_pids = frozenset(self.tree.members)
-            sizes = self.memory.by_process
-            heaviest = max(pids & sizes.keys(), key=sizes.__getitem__, default=self.pid)
-            self.levels, self.shm, measurement, self.measuring_cost = await off_loop(
-                lambda: self._look(pids, heaviest)
-            )
-            self.memory.adopt(measurement)
-            self.measured_at = time.monotonic()
-        finally:
-            self._measuring.set()
-            self._measuring = None
-        return True
-
-    @property
-    def is_being_measured(self) -> bool:
-        return self._measuring is not None
+    async def ask_wrapper(
+        self, action: str, timeout: float = WRAPPER_SECONDS, **options: Any
+    ) -> Result | None:
+        """None if no `exec` guards the job, or it does not answer at once."""
+        if self.wrapper:
+            with anyio.move_on_after(WRAPPER_SECONDS):
+                answer = await self.wrapper.request(action, timeout, **options)
+                return answer if answer.outcome in ("done", "skipped") else None
+        return None
 
     async def ask_agents(
         self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
@@ -164,25 +132,6 @@ class LiveJob:
         worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
         freed = [result.freed_bytes for result in results if result.freed_bytes is not None]
         return Result(worst.outcome, worst.detail, sum(freed) if freed else None)
-
-    def _look(
-        self, pids: frozenset[int], heaviest: int
-    ) -> tuple[tuple[cgroup.Level, ...], Shm | None, Measurement, float]:
-        began = time.thread_time()
-        levels = cgroup.levels_of(heaviest) or self.levels
-        shm = self._find_shm(heaviest)
-        return levels, shm, measure(pids, shm, self.memory.measurement), time.thread_time() - began
-
-    def _find_shm(self, pid: int) -> Shm | None:
-        shm, own = find_shm(Path(f"/proc/{pid}/root")) or self.shm, find_shm()
-        if shm is None or (own and own.device == shm.device):
-            return own  # this path outlives the process
-        if self.is_trusted or sys.platform != "linux":
-            return shm
-        pinned = self._pinned = self._pinned or pin_shm(pid)
-        if self._closed:  # while this thread was looking
-            self.close()
-        return pinned[0] if pinned else None
 
 
 @dataclass

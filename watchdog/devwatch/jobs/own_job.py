@@ -34,7 +34,7 @@ class OwnJob(Roster):
         return Tree(psutil.Process(pid), self._table)
 
     async def guard(self, job: LiveJob) -> None:
-        await job.measure()
+        await job.meter.measure()
         self.jobs = {job.id: job}
         self.prompt()
         self.on_change()

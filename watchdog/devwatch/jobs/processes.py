@@ -9,12 +9,12 @@ import time
 
 import psutil
 
-from devwatch.sources.kernel_files import read_optional
+from devwatch.sources.kernel_files import read_optional, stat_fields
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"})
 _HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 _SIGNAL_MASKS = re.compile(rb"\nSig(Ign|Cgt):\s+([0-9a-f]+)")
-_PF_FORKNOEXEC = 0x40
+_FLAGS, _PF_FORKNOEXEC = 6, 0x40
 
 
 def send_signal(process: psutil.Process, number: int) -> bool:
@@ -74,8 +74,8 @@ def _ways_of_surviving(process: psutil.Process, number: int) -> list[bytes] | No
 
 def is_bare_fork(process: psutil.Process) -> bool:
     """Whether it was forked and has started no program of its own."""
-    after_name = read_optional(f"/proc/{process.pid}/stat").rpartition(b")")[2].split()
-    return len(after_name) > 6 and bool(int(after_name[6]) & _PF_FORKNOEXEC)
+    fields = stat_fields(process.pid)
+    return len(fields) > _FLAGS and bool(int(fields[_FLAGS]) & _PF_FORKNOEXEC)
 
 
 def short_name(process: psutil.Process) -> str:

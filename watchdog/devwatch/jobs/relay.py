@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from devwatch.sources.kernel_files import read_optional
+from devwatch.sources.kernel_files import stat_fields
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 RELAYED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -83,8 +83,7 @@ def _fate_of(witness: subprocess.Popen[bytes]) -> int | None:
     for _ in range(MOST_WAITS):
         with contextlib.suppress(subprocess.TimeoutExpired):
             return witness.wait(WITNESS_SECONDS)
-        state = read_optional(f"/proc/{witness.pid}/stat").rpartition(b") ")[2][:1]
-        if state in (b"S", b""):
+        if stat_fields(witness.pid)[:1] in ([b"S"], []):
             break
     return None
 

@@ -39,6 +39,9 @@ class Roster(ABC):
     def select(self, selectors: Sequence[Selector]) -> None:  # noqa: B027 - only the daemon selects
         """Takes up a new config's [[job]] tables."""
 
+    def job_with(self, pid: object) -> LiveJob | None:
+        return next((job for job in self.jobs.values() if pid == job.pid or pid in job.tree.members), None)
+
     def dismiss(self, peer: Peer) -> None:
         for job in self.jobs.values():
             if peer in job.agents:
@@ -60,7 +63,7 @@ class Roster(ABC):
                 await self._take_census()
                 for job in self.jobs.values():
                     if self._is_due(job):
-                        tasks.start_soon(job.measure)  # apart, so that one stuck job holds up no other
+                        tasks.start_soon(job.meter.measure)  # apart, so that one stuck job holds up no other
                 shortest = min(LONGEST_GAP, max(SHORTEST_GAP, (time.thread_time() - began) / HURRIED_DUTY))
                 with anyio.move_on_after(
                     None if self._is_idle else shortest if self._hurried else LONGEST_GAP
@@ -75,12 +78,12 @@ class Roster(ABC):
         return False
 
     def _is_due(self, job: LiveJob) -> bool:
-        if job.is_being_measured:
+        if job.meter.is_busy:
             return False
-        if self._hurried or job.measured_pids != job.tree.members.keys():
+        if self._hurried or job.meter.pids != job.tree.members.keys():
             duty = HURRIED_DUTY
         else:
             # Workers that dirty shared pages show in nothing but a measurement, and RSS bounds what they can.
             resident = sum(map(sum, job.memory.measurement.resident.values()))
             duty = WARY_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
-        return time.monotonic() - job.measured_at >= job.measuring_cost * len(self.jobs) / duty
+        return time.monotonic() - job.meter.taken_at >= job.meter.cost * len(self.jobs) / duty

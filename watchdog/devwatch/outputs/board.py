@@ -80,8 +80,7 @@ class Board:
     def _owner_of(self, pid: object) -> int | None:
         if pid is None or pid == os.getpid():
             return None
-        jobs = self._roster.jobs.values()
-        return next((job.uid for job in jobs if pid == job.pid or pid in job.tree.members), 0)
+        return job.uid if (job := self._roster.job_with(pid)) else 0
 
 
 def _job(job: Job, live: LiveJob, readings: list[Reading]) -> dict[str, Any]:

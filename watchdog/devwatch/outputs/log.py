@@ -9,7 +9,8 @@ from typing import Any
 
 from devwatch.config.schema import Config
 from devwatch.model import Event, Level
-from devwatch.outputs.writer import Writer, write_all
+from devwatch.outputs.views import is_size
+from devwatch.outputs.writer import STDERR, Writer, write_all
 from devwatch.text import format_bytes, format_seconds, printable
 
 # structlog loads rich, if it can, for tracebacks that devwatch never prints: 60 ms and 5 MiB.
@@ -23,9 +24,7 @@ if _hide_rich:
     del sys.modules["rich"]
 
 FLUSH_SECONDS, CLOSE_SECONDS = 0.003, 1.0
-_STDERR = 2
 _SYSLOG_PRIORITY = {"debug": 7, "info": 6, "warning": 4, "error": 3}
-_SIZES = frozenset({"total", "free", "used", "usable", "limit", "bytes", "reclaimable"})
 
 
 class EventLog:
@@ -37,7 +36,7 @@ class EventLog:
         self.listeners: list[Callable[[Event], None]] = []  # they hear every level, and must not block
         self._unspoken = unspoken
         self._to_journal = _stderr_is_journal()
-        coloured = os.isatty(_STDERR) and not os.environ.get("NO_COLOR")
+        coloured = os.isatty(STDERR) and not os.environ.get("NO_COLOR")
         self._console = ConsoleRenderer(colors=coloured, pad_event_to=16, pad_level=False, sort_keys=False)
         self._json = JSONRenderer()
         self._writers = [Writer(self._write_to_stderr, _dropped)]
@@ -68,9 +67,9 @@ class EventLog:
     def _write_to_stderr(self, event: Event) -> None:
         prefix = f"<{_SYSLOG_PRIORITY[event.level]}>" if self._to_journal else ""
         if self.config.log_format == "json":
-            _write(_STDERR, prefix + self._as_json(event))
+            _write(STDERR, prefix + self._as_json(event))
         elif event.name not in self._unspoken:
-            _write(_STDERR, prefix + self._for_people(event))
+            _write(STDERR, prefix + self._for_people(event))
 
     def _as_json(self, event: Event) -> str:
         timestamp = datetime.fromtimestamp(event.timestamp, UTC).isoformat(timespec="microseconds")
@@ -88,7 +87,7 @@ class EventLog:
 def _humanise(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return printable(value)
-    if key in _SIZES or key.endswith("_bytes"):
+    if is_size(key):
         return format_bytes(value).replace(" ", "")
     return format_seconds(value).replace(" ", "") if "seconds" in key else value
 
@@ -104,7 +103,7 @@ def _dropped(count: int) -> Event:
 def _stderr_is_journal() -> bool:
     """The variable is inherited by programs whose stderr goes elsewhere, so it is compared with the real one."""
     try:
-        stat = os.fstat(_STDERR)
+        stat = os.fstat(STDERR)
     except OSError:
         return False
     return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"

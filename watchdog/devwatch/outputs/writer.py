@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 MOST_WAITING = 2000
+STDERR = 2
 
 
 class Writer(Generic[T]):
@@ -50,9 +51,8 @@ class Writer(Generic[T]):
             if isinstance(item, threading.Event):
                 item.set()
                 continue
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # a closed pipe or a full disk must not end the watch
+            # A closed pipe or a full disk must not end the watch.
+            with contextlib.suppress(OSError, ValueError):
                 self._write(item)
 
 

@@ -34,13 +34,13 @@ def extend(trail: Trail, now: float, left: int, total: int, jobs: Sequence[Job],
     kept = len(trail)
     while kept and trail[kept - 1].left <= left:
         kept -= 1
-    if kept >= 2 and trail[kept - 2].left - trail[kept - 1].left < _stretch(total) / 4:
+    if kept >= 2 and trail[kept - 2].left - trail[kept - 1].left < stretch_of(total) / 4:
         kept -= 1
     return (*trail[max(0, kept + 1 - MOST_MARKS) : kept], Mark(now, left, use))
 
 
 def culprit(trail: Trail, total: int, used: int) -> str | None:
-    present, stretch = trail[-1], _stretch(total)
+    present, stretch = trail[-1], stretch_of(total)
     if not present.use:
         return None
     start = next((mark for mark in reversed(trail) if mark.left - present.left >= stretch), trail[0])
@@ -48,7 +48,7 @@ def culprit(trail: Trail, total: int, used: int) -> str | None:
         # The fall came before we looked. Only holding most of what is used is proof enough.
         largest = max(present.use, key=present.use.__getitem__)
         return largest if present.use[largest] > used / 2 else None
-    growth = _growth(start, present)
+    growth = growth_between(start, present)
     suspect = max(growth, key=growth.__getitem__)
     # A job that takes the crumbs just after a stranger took the loaf is not the cause.
     recent = next(mark for mark in trail if present.time - mark.time <= RECENT_SECONDS or mark is present)
@@ -56,20 +56,20 @@ def culprit(trail: Trail, total: int, used: int) -> str | None:
     return suspect if all(_outgrew_strangers(suspect, mark, present) for mark in spans) else None
 
 
+def stretch_of(total: int) -> float:
+    return min(total * STRETCH_SHARE, LONGEST_STRETCH)
+
+
+def growth_between(start: Mark, present: Mark) -> dict[str, int]:
+    return {job: use - start.use[job] for job, use in present.use.items()}
+
+
 def _outgrew_strangers(suspect: str, start: Mark, present: Mark) -> bool:
-    growth = _growth(start, present)
+    growth = growth_between(start, present)
     strangers = start.left - present.left - sum(growth.values())
     return growth[suspect] > max(0, strangers)
-
-
-def _growth(start: Mark, present: Mark) -> dict[str, int]:
-    return {job: use - start.use[job] for job, use in present.use.items()}
 
 
 def _with_newcomer(mark: Mark, job: Job, first_seen: int) -> Mark:
     """Before it started a job held nothing. Between then and our first look, no growth is shown."""
     return mark._replace(use={job.id: 0 if mark.time <= job.started else first_seen, **mark.use})
-
-
-def _stretch(total: int) -> float:
-    return min(total * STRETCH_SHARE, LONGEST_STRETCH)

@@ -25,7 +25,7 @@ def suspect_among(jobs: Sequence[Job], trail: Trail, total: int, used: int) -> J
     if suspect is None or not (marks := _last_stretches(trail, total, 1)):
         return suspect
     present, start = marks
-    growth = {job: use - start.use[job] for job, use in present.use.items()}
+    growth = blame.growth_between(start, present)
     by_owner: Counter[int | None] = Counter()
     for job in jobs:
         by_owner[job.owner] += max(0, growth.get(job.id, 0))
@@ -46,7 +46,7 @@ def first_to_go(suspect: Job, covered: Sequence[Job], trail: Trail, total: int) 
 
 def _last_stretches(trail: Trail, total: int, count: int) -> list[Mark]:
     """Their ends, newest first. Empty if the trail is shorter than they are."""
-    marks, stretch = [trail[-1]], min(total * blame.STRETCH_SHARE, blame.LONGEST_STRETCH)
+    marks, stretch = [trail[-1]], blame.stretch_of(total)
     for mark in reversed(trail):
         if mark.left - marks[-1].left >= stretch:
             marks.append(mark)

@@ -11,6 +11,8 @@ from typing import Protocol
 from devwatch.model import Reading
 from devwatch.sources import drivers
 
+NO_ANSWER = "the driver does not answer; look in dmesg"
+
 
 class DriverError(Exception):
     """A vendor's driver gave no answer. The text says why, and the fix."""

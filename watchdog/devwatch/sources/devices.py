@@ -9,12 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from devwatch.model import Reading
-from devwatch.sources.backends import BACKENDS, Backend, Driver, DriverError, read_device, unidentified
+from devwatch.sources.backends import (
+    BACKENDS,
+    NO_ANSWER,
+    Backend,
+    Driver,
+    DriverError,
+    read_device,
+    unidentified,
+)
 from devwatch.sources.kernel_files import ROOT
 from devwatch.sources.visibility import card_index
 
 ONCE_SECONDS = 20.0
-NO_ANSWER = "the driver does not answer; look in dmesg"
 _NOT_LISTED = "the driver no longer lists this device; look in dmesg"
 
 

@@ -53,6 +53,11 @@ def required_field(content: bytes, key: str) -> int:
     return value
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat after the name, which may itself hold spaces and brackets. The state is first."""
+    return read_optional(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
 def pressure(path: str | Path) -> float | None:
     """PSI's `some avg10`. The file may be absent, or open and then fail to read."""
     match = _PRESSURE.match(read_optional(path))

@@ -16,7 +16,7 @@ from typing import Any
 
 from devwatch.model import Reading
 from devwatch.sources import visibility
-from devwatch.sources.backends import DriverError
+from devwatch.sources.backends import NO_ANSWER, DriverError
 
 START_SECONDS = 15.0  # without persistence mode, NVML takes a second or more a GPU to start
 ANSWER_SECONDS = 3.0
@@ -53,7 +53,7 @@ class Probe:
             if not poller.poll(left * 1000 if wait else 0):
                 if left and not wait:
                     return None
-                raise self.give_up("the driver does not answer; look in dmesg")
+                raise self.give_up(NO_ANSWER)
             if not (chunk := self._process.stdout.read(1 << 16)):
                 raise self.give_up(f"the driver's library crashed ({self._ending()}); look in dmesg")
             self._received += chunk

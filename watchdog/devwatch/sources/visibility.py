@@ -25,6 +25,11 @@ Environ = Mapping[str, str]
 Slot = list[Reading]  # the readings that one of the job's device numbers may stand for
 
 
+def variables_in(environ: Environ) -> dict[str, str]:
+    """Those that choose devices."""
+    return {name: value for name in VARIABLES if (value := environ.get(name)) is not None}
+
+
 def visible(readings: Sequence[Reading], environ: Environ) -> list[Reading]:
     """The device readings that a job can see, each kind in the job's own order."""
     kinds = dict.fromkeys(reading.kind for reading in readings if reading.is_device)

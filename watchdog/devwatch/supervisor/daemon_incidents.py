@@ -54,7 +54,7 @@ class DaemonIncidents:
             await self._write_those_due_by(float("inf"))
 
     def _hear(self, event: Event) -> None:
-        if event.name == "job_exited" and (job := self._recorder.job_with(event.fields.get("pid"))):
+        if event.name == "job_exited" and (job := self._supervisor.roster.job_with(event.fields.get("pid"))):
             if episode := self._episodes.get(job.id):
                 episode.written_at = float("-inf")  # an ending is worth telling at once
                 self._on_trouble(job.id, None)

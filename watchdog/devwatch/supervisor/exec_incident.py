@@ -6,13 +6,11 @@ from pathlib import Path
 
 from devwatch.outputs.incident.entries import VerdictEntry
 from devwatch.outputs.incident.storage import CLOSE_SECONDS, RecordFile
-from devwatch.outputs.writer import Writer, write_all
+from devwatch.outputs.writer import STDERR, Writer, write_all
 from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.recording import Recorder
 from devwatch.text import printable
 from devwatch.threads import off_loop
-
-_STDERR = 2
 
 
 class ExecIncident:
@@ -55,6 +53,6 @@ class ExecIncident:
     def _say(self, lines: list[str]) -> None:
         """After the log's last line, and giving up on a full pipe."""
         self._log.close()
-        writer = Writer[bytes](lambda text: write_all(_STDERR, text), lambda _count: b"")
+        writer = Writer[bytes](lambda text: write_all(STDERR, text), lambda _count: b"")
         writer.put("".join(f"{printable(line)}\n" for line in ["", *lines]).encode())
         writer.drain(CLOSE_SECONDS)

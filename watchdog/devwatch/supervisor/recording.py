@@ -65,7 +65,7 @@ class Recorder:
 
     def note_exit(self, job: LiveJob, status: int | None, *, stopped: bool, interrupted: bool) -> None:
         now, followed = time.monotonic(), self._follow(job)
-        counter = self._oom_kills.poll(job.levels, now)
+        counter = self._oom_kills.poll(job.meter.levels, now)
         entry = ExitEntry(
             now, job.id, status, stopped, interrupted, counter, self._oom_kills.rose_at.get(counter or "")
         )
@@ -73,10 +73,6 @@ class Recorder:
         del self._followed[job.id]
         if followed.has_raised or signs.is_suspicious(entry, followed.short_at):
             self.on_trouble(job.id, None)
-
-    def job_with(self, pid: object) -> LiveJob | None:
-        jobs = self._supervisor.roster.jobs.values()
-        return next((job for job in jobs if pid == job.pid or pid in job.tree.members), None)
 
     async def judge(self, job: str | None = None, pool: str | None = None) -> "Verdict | None":
         """None after a fault of ours, which must cost neither the record nor the watch."""
@@ -101,7 +97,7 @@ class Recorder:
 
     def _follow(self, job: LiveJob) -> _Followed:
         if job.id not in self._followed:
-            self._oom_kills.poll(job.levels, time.monotonic())
+            self._oom_kills.poll(job.meter.levels, time.monotonic())
             self._followed[job.id] = _Followed(Portrait(job, self._secrets, self.note))
         return self._followed[job.id]
 
@@ -127,7 +123,7 @@ class Recorder:
 
     def _poll(self, now: float) -> None:
         jobs, self._poll_due = self._supervisor.roster.jobs, now + OOM_POLL_SECONDS
-        levels = {level for job in jobs.values() for level in job.levels}
+        levels = {level for job in jobs.values() for level in job.meter.levels}
         self._oom_kills.keep_only(levels)
         self._oom_kills.poll(levels, now)
         self._followed = {key: followed for key, followed in self._followed.items() if key in jobs}
@@ -135,7 +131,7 @@ class Recorder:
     def _hear(self, event: Event) -> None:
         if event.name == "sample":
             return
-        job, fields = self.job_with(event.fields.get("pid")), event.fields
+        job, fields = self._supervisor.roster.job_with(event.fields.get("pid")), event.fields
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
         self._write(self.history.add_event(entry))

@@ -38,8 +38,8 @@ class Sampler:
             return Sample(now, ())
         host = self._host.read()
         self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
-        cgroups = self._read_cgroups({job.levels for job in jobs} | {self._own_levels}, now)
-        mounts = {shm.pool: shm for shm in (*(job.shm for job in jobs), self._own_shm) if shm}
+        cgroups = self._read_cgroups({job.meter.levels for job in jobs} | {self._own_levels}, now)
+        mounts = {shm.pool: shm for shm in (*(job.meter.shm for job in jobs), self._own_shm) if shm}
         devices = self._devices.readings()
 
         if devices:
@@ -89,9 +89,9 @@ class Sampler:
 
     def _view(self, job: LiveJob, cgroups: Collection[str], devices: list[Reading]) -> Job:
         held = self._held[job.id]
-        use = {"host": held} | {level.path: held for level in job.levels if level.path in cgroups}
-        if job.shm:
-            use[job.shm.pool] = job.memory.in_shm
+        use = {"host": held} | {level.path: held for level in job.meter.levels if level.path in cgroups}
+        if job.meter.shm:
+            use[job.meter.shm.pool] = job.memory.in_shm
         if job.limit:
             use[_own_pool(job)] = held
         claims = self._claims.get(job.id, NO_CLAIMS)

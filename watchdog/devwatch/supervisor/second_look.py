@@ -45,7 +45,7 @@ class SecondLook:
                 1.0 if decision.seconds_left is None else min(1.0, decision.seconds_left * SHARE_OF_TIME_LEFT)
             )
         with anyio.move_on_after(patience):
-            while not await job.measure():
+            while not await job.meter.measure():
                 pass
             return True
         return not rests_on_sum

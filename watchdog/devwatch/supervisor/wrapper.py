@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from devwatch.outputs.log import EventLog
 from devwatch.sources import visibility
 from devwatch.supervisor.announcing import Announcer
 from devwatch.supervisor.core import Supervisor, supervising
+from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
 if TYPE_CHECKING:
@@ -99,7 +99,9 @@ class Wrapper:
             await self._roster.kill_leftovers(job)
         self._roster.jobs = {}
         ending: dict[str, Any] = (
-            {"signal": _signal_name(-returncode)} if returncode < 0 else {"code": returncode}
+            {"signal": signal_name(-returncode) or str(-returncode)}
+            if returncode < 0
+            else {"code": returncode}
         )
         level: Level = "warning" if stopped or returncode else "info"
         self._log.emit("job_exited", level, job=job.name, pid=job.pid, **ending, stopped=stopped)
@@ -113,7 +115,7 @@ class Wrapper:
             may_signal=True,
             uid=os.getuid(),
             limit=launch.limit,
-            environ={key: os.environ[key] for key in visibility.VARIABLES if key in os.environ},
+            environ=visibility.variables_in(os.environ),
             fractions=launch.fractions,
             no_agent_hint="it starts when Python imports torch, unless -I, -E or -S is given, or at devwatch.attach()",
         )
@@ -146,7 +148,3 @@ class Wrapper:
 
 def _was_stopped(job: LiveJob) -> bool:
     return job.signalled_at is not None and time.monotonic() - job.signalled_at < SIGNAL_BLAME_SECONDS
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in signal.Signals.__members__.values() else str(number)

@@ -27,9 +27,11 @@ from devwatch.agent.checkpoint.ranks import Crew, current_team
 from devwatch.agent.checkpoint.saving import Moment, Save
 from devwatch.agent.checkpoint.signals import Signals
 from devwatch.agent.hooks import ForwardWatch
-from devwatch.agent.requests import Request, describe
+from devwatch.agent.requests import Request
 from devwatch.agent.steps import is_updating_weights, stack, steps
+from devwatch.errors import describe
 from devwatch.model import Emit, Result
+from devwatch.protocol import DRY_RUN_VARIABLE
 
 SIGTERM_PATIENCE_SECONDS = 10.0  # torchrun, Slurm and Kubernetes kill 30 s after it
 SETTLE_AFTER = 0.75  # of the time allowed
@@ -44,7 +46,7 @@ class Checkpointer:
         self.boundary: Boundary | None = None
         self.wants_next_step = True  # so that a healthy step costs one test of this flag
         self._emit = emit
-        self._unasked = not os.environ.get("DEVWATCH_DRY_RUN")
+        self._unasked = not os.environ.get(DRY_RUN_VARIABLE)
         self._saves_on_sigterm = self._unasked and bool(os.environ.get("DEVWATCH_SAVE_ON_SIGTERM"))
         self._requests: dict[Request, bool] = {}  # whichever thread pops a request answers it
         self._sigterm_at: float | None = None

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from devwatch.agent.checkpoint.inventory import Inventory, has_values, is_a, parameters_of
-from devwatch.agent.requests import describe
-from devwatch.errors import UserError
+from devwatch.errors import UserError, describe
 
 FORMAT = 1  # raised only when an older reader would misread a newer file
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from devwatch.agent.requests import describe
+from devwatch.errors import describe
 
 T = TypeVar("T")
 

@@ -15,9 +15,8 @@ from devwatch.agent.checkpoint.contents import FORMAT, bare_key, is_storable
 from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
 from devwatch.agent.checkpoint.ranks import Crew, current_team
 from devwatch.agent.hooks import ForwardWatch, starts_training_pass
-from devwatch.agent.requests import describe
 from devwatch.agent.steps import steps
-from devwatch.errors import UserError
+from devwatch.errors import UserError, describe
 
 State = dict[str, Any]
 

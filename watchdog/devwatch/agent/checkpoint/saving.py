@@ -16,9 +16,8 @@ from devwatch.agent.checkpoint.contents import FORMAT, Contents
 from devwatch.agent.checkpoint.frameworks import Framework
 from devwatch.agent.checkpoint.inventory import take_inventory
 from devwatch.agent.checkpoint.ranks import PATIENCE_SECONDS, Crew
-from devwatch.agent.requests import describe
 from devwatch.agent.steps import steps
-from devwatch.errors import UserError
+from devwatch.errors import UserError, describe
 from devwatch.model import Emit, Result
 
 _NOTES_SHOWN = 20

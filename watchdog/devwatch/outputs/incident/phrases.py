@@ -1,7 +1,6 @@
 """The words for each cause and each pool."""
 
 import re
-import signal
 
 from devwatch.model import Reading
 from devwatch.text import format_bytes
@@ -77,12 +76,6 @@ def rate(bytes_per_second: float) -> str:
         if bytes_per_second * seconds >= 1 << 20:
             return f"{format_bytes(bytes_per_second * seconds)}/{unit}"
     return f"{format_bytes(bytes_per_second * 3600)}/h"
-
-
-def signal_name(number: int) -> str:
-    return (
-        signal.Signals(number).name if number in signal.Signals.__members__.values() else f"signal {number}"
-    )
 
 
 def _cgroup_owner(reading: Reading) -> tuple[str, str]:

@@ -39,9 +39,8 @@ def redact_command(argv: Sequence[str], secrets: Sequence[str]) -> str:
 
 def redact_fields(fields: Mapping[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
     fields = dict(fields)
-    if (
-        len(lines := str(fields.get("message")).strip().splitlines()) > 2
-    ):  # a worker's traceback quotes source
+    lines = str(fields.get("message")).strip().splitlines()
+    if len(lines) > 2:  # a worker's traceback quotes source
         fields["message"] = f"{lines[0]}\n{lines[-1]}"
     kept = {
         key: redact_text(value, secrets) if type(value) is str else value for key, value in fields.items()

@@ -15,6 +15,7 @@ from devwatch.outputs.incident.entries import ConfigEntry, EventEntry
 from devwatch.outputs.incident.plots import Plots
 from devwatch.outputs.incident.record import Record
 from devwatch.outputs.incident.verdict import Verdict, judge
+from devwatch.outputs.views import is_size
 from devwatch.text import format_bytes, format_seconds, printable
 
 MOST_EVENTS, TEXT_PLOT_WIDTH = 200, 60
@@ -76,9 +77,8 @@ def _notices(record: Record) -> Iterator[str]:
 
 
 def _last_config(record: Record) -> Config | None:
-    with contextlib.suppress(
-        IndexError, ValueError
-    ):  # another release's may not load, and the rest still tells
+    """Another release's may not load, and the rest still tells."""
+    with contextlib.suppress(IndexError, ValueError):
         return tables.build(Config, record.all(ConfigEntry)[-1].tables)
     return None
 
@@ -146,8 +146,7 @@ def _events(case: Case) -> Iterator[tuple[str, ...]]:
 
 def _fields(fields: dict[str, Any]) -> str:
     def readable(key: str, value: Any) -> str:
-        is_size = key in ("free", "usable", "limit", "allocated", "reserved") or key.endswith("bytes")
-        return format_bytes(value) if is_size and type(value) is int else str(value)
+        return format_bytes(value) if is_size(key) and type(value) is int else str(value)
 
     told = ((key, value) for key, value in fields.items() if key not in _UNTOLD_FIELDS and value != "")
     return ", ".join(f"{key} {readable(key, value)}" for key, value in told)

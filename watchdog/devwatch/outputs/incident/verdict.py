@@ -15,7 +15,7 @@ from devwatch.outputs.incident.causes import Cause, Kind, allocator_figures, fin
 from devwatch.outputs.incident.entries import ExitEntry, VerdictEntry
 from devwatch.outputs.incident.growth import Rise
 from devwatch.outputs.incident.record import Record
-from devwatch.text import format_bytes, format_seconds
+from devwatch.text import format_bytes, format_seconds, signal_name
 
 LONGEST_DETAIL = 200
 
@@ -90,7 +90,7 @@ def _fate(case: Case, pool: str) -> str | None:
     if end.status is None or end.status == 0:
         return f"{name} {'exited' if end.status is None else 'finished'}"
     if end.status < 0:
-        return f"{name} died of {phrases.signal_name(-end.status)}"
+        return f"{name} died of {signal_name(-end.status) or f'signal {-end.status}'}"
     return f"{name} exited with status {end.status}"
 
 
