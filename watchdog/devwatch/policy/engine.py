@@ -70,7 +70,8 @@ def doubt(state: State, decision: Decision, job: str, since: float) -> str | Non
         return "the line is no longer crossed"
     if any(other.id == job and other.protected for other in jobs):
         return "the job is protected"
-    return None if _culprit(current, watch, jobs) == job else "the job is not what is consuming the pool"
+    culprit = _culprit(current, watch, jobs, _suspect(current.pool, current.trail))
+    return None if culprit == job else "the job is not what is consuming the pool"
 
 
 def state_of(state: State, reading: Reading) -> PoolState | None:
@@ -148,15 +149,19 @@ def _interrupt(old: PoolState) -> PoolState:
 
 def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> PoolState:
     pool, timers = current.pool, []
-    for watch, timer in zip(current.watches, current.timers, strict=True):
-        name, jobs = watch.rule.name, conditions.concerned(watch, pool)
+    concerned = [conditions.concerned(watch, pool) for watch in current.watches]
+    suspect = pool.suspect or (
+        _suspect(pool, current.trail) if any(concerned) else None
+    )  # once for all rules
+    for watch, timer, jobs in zip(current.watches, current.timers, concerned, strict=True):
+        name = watch.rule.name
         if jobs is None:
             cleared = timer.active and conditions.concerned(watch, pool, loosely=True) is None
             timers.append(rules.lapse(timer, cleared=cleared))
             if cleared:
                 decisions.append(Decision("cleared", name, pool.reading))
             continue
-        culprit = _culprit(current, watch, jobs)
+        culprit = _culprit(current, watch, jobs, suspect)
         subjects = rules.subjects_of(watch.rule, jobs, culprit)
         next_timer, due = rules.hold(timer, watch.rule, now, subjects, culprit)
         timers.append(next_timer)
@@ -166,7 +171,7 @@ def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> Poo
     return current._replace(timers=tuple(timers))
 
 
-def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job]) -> str | None:
+def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job], suspect: Job | None) -> str | None:
     pool, rule = current.pool, watch.rule
     if pool.reading.kind == "job":
         return jobs[0].id if jobs else None
@@ -174,7 +179,6 @@ def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job]) -> str | Non
         over = [job for job in jobs if (left := pool.left_of_own_share(job)) is not None and left < 1]
         if over:  # one that can be ended first, and the same one from sample to sample
             return min(over, key=lambda job: (job.protected or job.selector is None, job.started)).id
-    suspect = pool.suspect or _suspect(pool, current.trail)
     first = suspect and precedence.first_to_go(suspect, jobs, current.trail, pool.total)
     return first.id if first and conditions.jobs_could_cure(watch, pool, first) else None
 

@@ -11,14 +11,15 @@ from pathlib import Path
 
 from devwatch.model import Reading
 from devwatch.sources import kernel_files
-from devwatch.sources.kernel_files import ROOT, field, required_field
+from devwatch.sources.kernel_files import AFRESH, ROOT, ShortFiles, field, required_field
 
 PRESSURE_SECONDS = 2.0  # how often the kernel updates its averages
 _ARC_FIELD = re.compile(rb"^(size|c_min) +\d+ +(\d{1,20})$", re.MULTILINE)
 
 
 class Host:
-    def __init__(self, root: Path = ROOT) -> None:
+    def __init__(self, root: Path = ROOT, files: ShortFiles = AFRESH) -> None:
+        self._files = files
         self._meminfo = str(root / "proc/meminfo")
         self._pressure = str(root / "proc/pressure/memory")
         self._arcstats = str(root / "proc/spl/kstat/zfs/arcstats")
@@ -35,7 +36,7 @@ class Host:
 
             return mach.read_host()
         try:
-            meminfo = kernel_files.read_short(self._meminfo)
+            meminfo = self._files.read(self._meminfo)
             total, free = required_field(meminfo, "MemTotal"), required_field(meminfo, "MemAvailable")
         except (OSError, ValueError) as error:
             return Reading("host", "host", reason=f"cannot read {self._meminfo}: {error}")
@@ -44,7 +45,7 @@ class Host:
         arc = self._shrinkable_arc() if self._has_arc else 0
         if time.monotonic() >= self._slow_files_due:
             self._slow_files_due = time.monotonic() + PRESSURE_SECONDS
-            self._last_pressure = kernel_files.pressure(self._pressure)
+            self._last_pressure = kernel_files.pressure(self._files.read_optional(self._pressure))
             self._has_arc = os.access(self._arcstats, os.R_OK)
         # MemAvailable already counts slab.
         return Reading(

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
-_CHUNK = 1 << 14
+CHUNK = 1 << 14
 _PRESSURE = re.compile(rb"some avg10=(\d{1,3}\.\d+)")
 
 
@@ -16,7 +16,7 @@ def read(path: str | Path) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         content = b""
-        while chunk := os.read(descriptor, _CHUNK):
+        while chunk := os.read(descriptor, CHUNK):
             content += chunk
         return content
     finally:
@@ -31,13 +31,24 @@ def read_optional(path: str | Path) -> bytes:
         return b""
 
 
-def read_short(path: str) -> bytes:
-    """For a file that the kernel writes out in one piece, such as meminfo or a cgroup's. It saves a call."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, _CHUNK)
-    finally:
-        os.close(descriptor)
+class ShortFiles:
+    """Reads files that the kernel writes out in one piece, such as meminfo or a cgroup's. That saves a call."""
+
+    def read(self, path: str) -> bytes:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, CHUNK)
+        finally:
+            os.close(descriptor)
+
+    def read_optional(self, path: str) -> bytes:
+        try:
+            return self.read(path)
+        except OSError:
+            return b""
+
+
+AFRESH = ShortFiles()
 
 
 def field(content: bytes, key: str) -> int | None:
@@ -58,9 +69,9 @@ def stat_fields(pid: int) -> list[bytes]:
     return read_optional(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
-def pressure(path: str | Path) -> float | None:
-    """PSI's `some avg10`. The file may be absent, or open and then fail to read."""
-    match = _PRESSURE.match(read_optional(path))
+def pressure(content: bytes) -> float | None:
+    """PSI's `some avg10`. Its file may be absent, or open and then fail to read."""
+    match = _PRESSURE.match(content)
     return float(match[1]) if match else None
 
 

@@ -8,6 +8,7 @@ from devwatch.jobs.live import LiveJob
 from devwatch.model import Job, Reading, Sample
 from devwatch.sources import cgroup
 from devwatch.sources.host import Host
+from devwatch.sources.kept_files import KeptFiles
 from devwatch.sources.shm import Shm, find_shm
 from devwatch.supervisor.claims import NO_CLAIMS, Claims, claims_of, device_use
 from devwatch.supervisor.devices import Devices
@@ -20,7 +21,8 @@ UNLIMITED_SECONDS = 3.0  # how soon a limit is seen on a cgroup that had none
 class Sampler:
     def __init__(self, devices: Devices, fractions: Mapping[str, float], *, whole_machine: bool) -> None:
         """With `whole_machine`, our own cgroup and shm and every device are read too, job or no job."""
-        self._host = Host()
+        self._files = KeptFiles()
+        self._host = Host(files=self._files)
         self._devices = devices
         self._fractions = fractions
         self._whole_machine = whole_machine
@@ -65,7 +67,9 @@ class Sampler:
         """The tightest level of each chain, by path."""
         if now >= self._unlimited_until:
             self._unlimited, self._unlimited_until = set(), now + UNLIMITED_SECONDS
-        levels = {level: level.read(self._host.swap_free) for level in set().union(*chains) - self._unlimited}
+            self._files.close_unused()
+        due = set().union(*chains) - self._unlimited
+        levels = {level: level.read(self._host.swap_free, self._files) for level in due}
         self._unlimited.update(level for level, reading in levels.items() if reading is None)
         return {r.pool: r for chain in chains if (r := cgroup.tightest(map(levels.get, chain)))}
 
