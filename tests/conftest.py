@@ -10,7 +10,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from tests.support import DEVWATCH, Running
+from tests.support import DEVWATCH, MARK, Running, marked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -32,26 +32,26 @@ def private_environment(monkeypatch):
 @pytest.fixture
 def start(tmp_path):
     """Starts a command in tmp_path. Whatever it leaves running is killed, by PID, when the test ends."""
-    mark, numbers, started = uuid.uuid4().hex, itertools.count(), []
+    numbers, started = itertools.count(), []
 
     def start(*argv, env=None, files=None, **options):
         files = files or tmp_path / f"process-{next(numbers)}"
-        environ = os.environ | (env or {}) | {"STARTED_BY_TEST": mark}
+        mark = uuid.uuid4().hex
+        environ = os.environ | (env or {}) | {MARK: mark}
         options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "start_new_session": True} | options
         with files.with_suffix(".out").open("w") as stdout, files.with_suffix(".err").open("w") as stderr:
             streams = {"stdout": stdout, "stderr": stderr}
             process = subprocess.Popen(list(map(str, argv)), env=environ, **streams | options)
-        started.append(process)
-        return Running(process, files)
+        started.append(Running(process, files, mark))
+        return started[-1]
 
     yield start
-    for process in started:
-        process.kill()
-        process.wait()
-    for process in psutil.process_iter():
+    for running in started:
+        running.process.kill()
+        running.process.wait()
+    for process in marked(running.mark for running in started):
         with contextlib.suppress(psutil.Error):
-            if process.environ().get("STARTED_BY_TEST") == mark:
-                process.kill()
+            process.kill()
 
 
 @pytest.fixture

@@ -156,9 +156,7 @@ def test_a_dry_run_binds_the_daemon(devwatch, tmp_path, since):
     if since == "a reload":
         daemon = devwatch("run", "--config", path)
         daemon.wait_for("job_started", may_signal=True)
-        wait_until(
-            lambda: len(psutil.Process(job.pid).net_connections("unix")) > 3
-        )  # it has announced itself
+        wait_until(lambda: len(psutil.Process(job.pid).net_connections("unix")) > 3, "it to announce itself")
         write(own, "default_rules = false\ndry_run = true")
         job.wait_for("config_reloaded")
     write(

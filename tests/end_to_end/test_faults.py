@@ -1,5 +1,6 @@
 """Whatever goes wrong around devwatch, the job is unharmed, the watch goes on, and nothing is left behind."""
 
+import operator
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from tests.support import is_alive, wait_until, write
 from tests.support.jobs import TRAIN, actions, hog, pids_of, selecting, unique_name
 
 pytestmark = pytest.mark.usefixtures("bystander")
+ATTACHED = "import devwatch, time; devwatch.attach(); time.sleep(600)"
 LEAK = ("--limit", "200MiB", "--", *hog("--take", 400, "--rate", 50, "--on-term", "save"))
 
 
@@ -32,14 +34,59 @@ def holdings(pid):
 
 def assert_back_to(before, pid):
     wait_until(
-        lambda: all(now <= then for now, then in zip(holdings(pid), before, strict=True)),
-        lambda: holdings(pid),
+        lambda: all(map(operator.le, holdings(pid), before)), lambda: f"{holdings(pid)} to be {before} again"
     )
+
+
+class Watch:
+    """A daemon that guards one steady job."""
+
+    def __init__(self, devwatch, start, folder):
+        self._devwatch, self._path, self._name = devwatch, folder / "etc/watch.toml", unique_name()
+        self.job = start(*hog(name=self._name))
+        pids_of(self.job)
+
+    def begin(self, *flags, **options):
+        self.configure("")
+        self.daemon = self._devwatch("run", "--config", self._path, *flags, **options)
+        self.daemon.wait_for("job_started")
+        self._before = holdings(self.daemon.pid)
+        return self.daemon
+
+    def configure(self, rules):
+        write(self._path, f"interval = 0.05\n{selecting(self._name)}{rules}")
+
+    def assert_unharmed(self):
+        self.configure(always('["log"]', "afterwards"))
+        self.daemon.wait_for("rule_fired", rule="afterwards")
+        assert psutil.Process(self.job.pid).status() == psutil.STATUS_SLEEPING
+        assert len(self.daemon.events("job_started", pid=self.job.pid)) == 1
+        assert_back_to(self._before, self.daemon.pid)
+        assert "Traceback" not in self.daemon.stderr
+
+
+@pytest.fixture
+def watch(devwatch, start, tmp_path):
+    watch = Watch(devwatch, start, tmp_path)
+    yield watch
+    watch.assert_unharmed()
+
+
+@pytest.fixture(params=["closed", "blocked"])
+def bad_pipe(request):
+    reader, writer = os.pipe()
+    os.write(writer, b"x" * 65536)
+    with os.fdopen(reader) as reading, os.fdopen(writer, "w") as writing:
+        if request.param == "closed":
+            reading.close()
+        yield writing
 
 
 def assert_leak_was_handled(run):
     assert run.wait() == 75
     assert "saved" in run.stdout
+    assert "Traceback" not in run.stderr
+    assert run.leftovers() == []
 
 
 def test_a_full_disk_under_the_log(devwatch):
@@ -52,37 +99,35 @@ def test_a_working_directory_that_cannot_be_written(devwatch):
     assert run.events("output_unavailable")
 
 
-@pytest.mark.parametrize("fault", ["closed", "blocked"])
-def test_a_log_pipe_that_is(devwatch, fault):
-    reader, writer = os.pipe()
-    os.write(writer, b"x" * 65536)
-    if fault == "closed":
-        os.close(reader)
-    run = devwatch("exec", "--log-level", "debug", *LEAK, stderr=writer)
-    os.close(writer)
-    assert_leak_was_handled(run)
-    if fault == "blocked":
-        os.close(reader)
+def test_a_daemon_that_cannot_write_its_incidents(watch):
+    daemon = watch.begin("--output-dir", "/proc/devwatch")
+    watch.configure(always('[{ do = "command", argv = ["true"] }]'))
+    assert "cannot write /proc/devwatch" in daemon.wait_for("incident_lost")["detail"]
+
+
+def test_a_bad_log_pipe_under_exec(devwatch, bad_pipe):
+    assert_leak_was_handled(devwatch("exec", "--log-level", "debug", *LEAK, stderr=bad_pipe))
+
+
+def test_a_bad_log_pipe_under_the_daemon(watch, bad_pipe):
+    daemon = watch.begin("--log-level", "debug", stderr=bad_pipe)
+    watch.configure(always('["log"]', cooldown="10ms"))
+    daemon.wait_for("action_finished", 20)
 
 
 @pytest.mark.parametrize(
     "script", ["sleep 600 & echo $! > helper; wait", "echo $$ > helper; exec yes"], ids=["hangs", "floods"]
 )
-def test_a_hook_that(devwatch, tmp_path, script):
-    path = write(tmp_path / "watch.toml", "#")
-    daemon = devwatch("run", "--config", path)
-    daemon.wait_for("started")
-    time.sleep(0.5)
-    before = holdings(daemon.pid)
+def test_a_hook_that(watch, tmp_path, script):
+    daemon = watch.begin()
     hook = f'[{{ do = "command", argv = ["sh", "-c", "{script}"], timeout = "1500ms" }}, "log"]'
-    write(path, always(hook, "hook") + always('["log"]', "beat", "50ms"))
+    watch.configure(always(hook, "hook") + always('["log"]', "beat", "50ms"))
     daemon.wait_for("action_finished", rule="hook", action="log")
 
     assert actions(daemon, rule="hook") == [("command", "timed_out"), ("log", "done")]
     rules = [event["rule"] for event in daemon.events("action_finished")]
     assert "beat" in rules[: rules.index("hook")]
     wait_until(lambda: not is_alive(int((tmp_path / "helper").read_text())))
-    assert_back_to(before, daemon.pid)
 
 
 def test_a_hook_gets_the_facts_as_text_and_its_failure_is_reported(devwatch, tmp_path):
@@ -98,30 +143,20 @@ def test_a_hook_gets_the_facts_as_text_and_its_failure_is_reported(devwatch, tmp
     assert not (tmp_path / "injected").exists()
 
 
-def test_a_thousand_reloads_some_of_them_broken(devwatch, tmp_path):
-    path = write(tmp_path / "etc/watch.toml", always('["log"]', "first"))
-    daemon = devwatch("run", "--config", path)
-    daemon.wait_for("rule_fired")
-    time.sleep(0.5)
-    before = holdings(daemon.pid)
+def test_a_thousand_reloads_some_of_them_broken(watch):
+    daemon = watch.begin()
     for batch in range(10):
-        write(path, "[[broken" if batch % 2 else always('["log"]', f"rule {batch}"))
+        watch.configure("[[broken" if batch % 2 else always('["log"]', f"rule {batch}"))
         event = "config_rejected" if batch % 2 else "config_reloaded"
         while len(daemon.events(event)) < 100 * (batch // 2 + 1):
             for _ in range(20):
                 os.kill(daemon.pid, signal.SIGHUP)
                 time.sleep(0.003)
-    write(path, always('["log"]', "last"))
-    daemon.wait_for("rule_fired", rule="last")
-    assert_back_to(before, daemon.pid)
 
 
-def test_a_suspend_is_reported_and_brings_no_burst_of_late_actions(devwatch, tmp_path):
-    daemon = devwatch(
-        "run",
-        "--config",
-        write(tmp_path / "watch.toml", "interval = 0.1\n" + always('["log"]', cooldown="1s")),
-    )
+def test_a_suspend_is_reported_and_brings_no_burst_of_late_actions(watch):
+    daemon = watch.begin()
+    watch.configure(always('["log"]', cooldown="1s"))
     daemon.wait_for("rule_fired")
     os.kill(daemon.pid, signal.SIGSTOP)
     time.sleep(4)
@@ -145,9 +180,22 @@ def test_a_job_that_forks_without_pause_is_killed_whole(devwatch, tmp_path):
             os.wait()
             time.sleep(0.003)
     """
-    script = write(tmp_path / f"{unique_name()}.py", source)
-    assert devwatch("exec", "--limit", "120MiB", "--", sys.executable, script).wait() == 75
-    assert [p for p in psutil.process_iter(["cmdline"]) if str(script) in (p.info["cmdline"] or [])] == []
+    run = devwatch("exec", "--limit", "120MiB", "--", sys.executable, write(tmp_path / "forks.py", source))
+    assert run.wait() == 75
+    assert run.leftovers() == []
+
+
+def test_a_healthy_job_that_forks_without_pause_leaves_exec_no_orphans(devwatch, tmp_path):
+    script = (
+        "until [ -e go ]; do sleep 0.05; done; for _ in $(seq 1500); do (true &); done; echo done; sleep 600"
+    )
+    run = devwatch("exec", "--", "sh", "-c", script)
+    run.wait_for("job_started")
+    before = holdings(run.pid)
+    (tmp_path / "go").touch()
+    run.wait_for_output("done")
+    assert_back_to(before, run.pid)
+    assert not run.events("rule_fired")
 
 
 def test_odd_bytes_in_a_name_stay_text(devwatch, tmp_path):
@@ -166,22 +214,31 @@ def test_odd_bytes_in_a_name_stay_text(devwatch, tmp_path):
     assert run.events("job_started")[0]["job"] == odd.name
     assert "\x1b" not in run.stderr
     assert "Traceback" not in run.stderr
+    assert run.leftovers() == []
 
 
-def test_a_job_that_dies_while_its_agent_is_being_asked(devwatch, start, tmp_path):
-    path = write(tmp_path / "watch.toml", "#")
-    daemon = devwatch("run", "--config", path)
-    daemon.wait_for("started")
-    time.sleep(0.5)
-    before = holdings(daemon.pid)
-    job = start(sys.executable, "-c", "import devwatch, time; devwatch.attach(); time.sleep(600)")
-    daemon.wait_for("job_started")
+def test_odd_bytes_in_the_name_of_a_daemons_job(watch, devwatch, start):
+    daemon = watch.begin()
+    rename = r"open('/proc/self/comm', 'wb').write(b'\xff) R 1\n\x1b[2J')"
+    job = start(sys.executable, "-c", f"{rename}; {ATTACHED}", os.fsdecode(b"\xfe\n\x1b[2J.py"))
+    daemon.wait_for("job_started", pid=job.pid)
+    status = devwatch("status")
+    assert status.wait() == 0
+    assert "\\x1b[2J.py" in status.stdout
+    assert "\x1b" not in status.stdout + daemon.stderr
+    job.process.kill()
+    daemon.wait_for("job_exited", pid=job.pid)
+
+
+def test_a_job_that_dies_while_its_agent_is_being_asked(watch, start):
+    daemon = watch.begin()
+    job = start(sys.executable, "-c", ATTACHED)
+    daemon.wait_for("job_started", pid=job.pid)
     os.kill(job.pid, signal.SIGSTOP)
-    write(path, always('[{ do = "empty_cache", timeout = "1h" }]'))
+    watch.configure(always('[{ do = "empty_cache", timeout = "1h" }]'))
     daemon.wait_for("action_started", pid=job.pid)
     job.process.kill()
     assert "lost" in daemon.wait_for("action_finished", outcome="failed")["detail"]
-    assert_back_to(before, daemon.pid)
 
 
 def test_a_supervisor_that_dies_in_mid_action(devwatch, tmp_path):
@@ -245,30 +302,12 @@ def test_a_reused_pid_is_not_signalled(tmp_path):
     assert ended.stdout == "True False True\n", ended.stderr
 
 
-def test_a_clock_jump_changes_nothing(devwatch, start, tmp_path):
-    """The wall clock leaps a day at each look, in the daemon only."""
-    name = unique_name()
-    job = start(*hog(name=name))
-    pids_of(job)
-    leaping = """if True:
-        import itertools, time
-        time.time = itertools.count(time.time(), 86400).__next__
-        from devwatch import cli
-        cli.main()
-    """
-    rules = always('["log"]', "once") + always('["log"]', "beat", "50ms")
-    path = write(tmp_path / "watch.toml", f"interval = 0.05\n{selecting(name)}{rules}")
-    daemon = start(
-        sys.executable,
-        "-c",
-        leaping,
-        "run",
-        "--config",
-        path,
-        "--log-file",
-        tmp_path / "leap.jsonl",
-        files=tmp_path / "leap",
-    )
-    daemon.wait_for("rule_fired", 30, rule="beat")
-    assert len(daemon.events("rule_fired", rule="once")) == len(daemon.events("job_started")) == 1
+def test_a_clock_jump_changes_nothing(watch, tmp_path):
+    """The wall clock leaps a day at each look, in the daemon only. The guest's tests set the real one."""
+    leaping = "import itertools, time; time.time = itertools.count(time.time(), 86400).__next__"
+    daemon = watch.begin(env={"PYTHONPATH": str(write(tmp_path / "leap/sitecustomize.py", leaping).parent)})
+    watch.configure(always('["log"]', "once") + always('["log"]', "beat", "50ms"))
+    beat = daemon.wait_for("rule_fired", 30, rule="beat")
+    assert beat["timestamp"][:7] > daemon.events("started")[0]["timestamp"][:7]
+    assert len(daemon.events("rule_fired", rule="once")) == 1
     assert not daemon.events("sampling_gap")

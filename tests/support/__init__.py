@@ -11,6 +11,7 @@ import psutil
 REPOSITORY = Path(__file__).parents[2]
 MiB, GiB = 1 << 20, 1 << 30
 DEVWATCH = [sys.executable, "-m", "devwatch"]
+MARK = "STARTED_BY_TEST"  # a variable that every descendant inherits
 PATIENCE = 90  # seconds; only a failing test waits this long
 
 
@@ -36,11 +37,16 @@ def is_alive(pid):
         return False
 
 
+def marked(marks):
+    marks = set(marks)
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) in marks]
+
+
 class Running:
     """A process that a test started, with its output and, for devwatch, its events."""
 
-    def __init__(self, process, files):
-        self.process = process
+    def __init__(self, process, files, mark=None):
+        self.process, self.mark = process, mark
         self.pid = process.pid
         self._files = files
 
@@ -68,6 +74,10 @@ class Running:
             return found
 
         return wait_until(seen, lambda: f"{name} {fields}:\n{self.stderr}")[0]
+
+    def leftovers(self):
+        assert self.mark
+        return marked([self.mark])
 
     def wait_for_output(self, text):
         wait_until(lambda: text in self.stdout, lambda: f"{text!r} in:\n{self.stdout}\n{self.stderr}")

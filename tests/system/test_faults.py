@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.scenarios import HOG, SAVES, events_in, run_job
+from tests.system.scenarios import HOG, SAVES, events_in, run_job, under_exec
 
 
 def test_a_vanishing_cgroup_harms_neither_the_job_nor_the_watch(guest):
@@ -25,6 +25,31 @@ def test_a_vanishing_cgroup_harms_neither_the_job_nor_the_watch(guest):
         "stopped",
     }
     assert "cgroup" not in {event.get("source") for event in events[-8:]}
+
+
+@pytest.mark.parametrize("jump", ["+3 days", "-3 days"])
+def test_a_leak_is_stopped_across_a_jump_of_the_real_clock(guest, jump):
+    guest.run(f"(until grep -qs job_started job.jsonl; do sleep 0.5; done; date -s '{jump}'; touch job.go) &")
+    outcome = under_exec(guest, f"{HOG} {SAVES} --when job.go --take 2000 --rate 40")
+    assert (outcome.ending, outcome.status) == ("saved", 75), outcome.output
+    assert len({event["timestamp"][:10] for event in outcome.events}) > 1
+
+
+def test_a_daemon_lets_go_of_a_cgroup_that_vanishes_and_reads_its_namesake(guest):
+    guest.write("job.toml", '[[job]]\nunit = "job"\n')
+    flags = "--config /root/job.toml --log-file /root/job.daemon --output-dir /root/devwatch-output"
+    guest.run(f"systemd-run --quiet --collect --unit=watcher /opt/devwatch/bin/devwatch run {flags}")
+    descriptors = "ls -l /proc/$(systemctl show watcher --value -p MainPID)/fd"
+    try:
+        guest.wait_until("grep -qs started job.daemon")
+        for memory in (300, 200):
+            assert run_job(guest, f"{HOG} {SAVES} --take 2000 --rate 15", memory=memory).ending == "saved"
+            stop = [event for event in events_in(guest, "job.daemon") if event["event"] == "rule_fired"][-1]
+            assert stop["total"] == memory << 20
+        assert "meminfo" in guest.run(descriptors)
+        guest.wait_until(f"! {descriptors} | grep job.service", seconds=30)
+    finally:
+        guest.run("systemctl stop watcher")
 
 
 @pytest.mark.parametrize(
