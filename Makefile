@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests start hundreds of Pythons. Each module is compiled when it is first used, and only then.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test lint test-system test-slow test-gpu bench
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 demo: setup

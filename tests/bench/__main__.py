@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, scaling
+from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, scaling, thrashing
 from tests.support import REPOSITORY
 
 BENCHMARKS = {
@@ -15,9 +15,11 @@ BENCHMARKS = {
     "flat": footprint.flat,
     "start": job_cost.start_delay,
     "step": job_cost.step_overhead,
+    "hooks": job_cost.hook_cost,
     "scaling": scaling.measure,
     "crowd": crowd.measure,
     "leak": fastest_leak.measure,
+    "thrashing": thrashing.measure,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure
-from tests.support import write
+from tests.support import REPOSITORY, write
 
 STARTS, PAIRS, TURNS = 30, 4, 30
 # Takes 20 steps for each line of input, and prints their mean time.
@@ -40,10 +40,18 @@ def start_delay():
         )
         return 1000 * float(subprocess.check_output([sys.executable, "-c", timed]))
 
-    rounds = [(until_it_runs(DEVWATCH, "exec", "--") - until_it_runs(), importing()) for _ in range(STARTS)]
-    delay, imports = map(statistics.median, zip(*rounds, strict=True))
+    def delay(*flags):
+        return until_it_runs(DEVWATCH, "exec", *flags, "--") - until_it_runs()
+
+    config = REPOSITORY / "config/watch.toml"
+    rounds = [
+        (importing(), delay(), delay("--config", config), delay("--limit", "1GiB")) for _ in range(STARTS)
+    ]
+    imports, plain, configured, cramped = map(statistics.median, zip(*rounds, strict=True))
     yield Figure("the imports alone", imports, "ms")
-    yield Figure("delay of the job's start under exec", delay, "ms", imports / 2)
+    yield Figure("delay of the job's start under exec", plain, "ms", imports / 2)
+    yield Figure("  with a config to check first", configured, "ms")
+    yield Figure("  with under 2 GiB of room", cramped, "ms")
 
 
 def step_overhead():
@@ -63,6 +71,13 @@ def step_overhead():
     yield Figure("training step, bare", 1000 * statistics.median(steps), "ms")
     yield Figure(f"slowdown under exec, mean of {PAIRS} pairs", statistics.mean(slowdowns), "%", 0.5)
     yield Figure("  its standard error", statistics.stdev(slowdowns) / PAIRS**0.5, "%")
+
+
+def hook_cost():
+    script = Path(__file__).with_name("step_hooks.py")
+    first, every = map(float, subprocess.check_output([sys.executable, "-P", script]).split())
+    yield Figure("added to the first step, to find the state", first, "ms")
+    yield Figure("added to every step", every, "µs")
 
 
 def _turn(trainer):

@@ -1,4 +1,4 @@
-"""Prints what the agent adds to an optimizer step: `python -m tests.slow.step_cost`."""
+"""A job that prints what the agent adds to its first optimizer step, in ms, and to every one, in µs."""
 
 import statistics
 import sys
@@ -37,4 +37,4 @@ if __name__ == "__main__":
     devwatch.attach()
     first = timeit.timeit(optimizer.step, number=1)
     every = statistics.median(cost_of_hooks(optimizer) for _ in range(ROUNDS))
-    print(f"the first step: +{first * 1e3:.0f} ms; every step: +{every:.1f} µs")
+    print(first * 1e3, every)
