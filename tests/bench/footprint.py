@@ -15,15 +15,30 @@ from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure, cpu_seconds, run
 from tests.support import REPOSITORY, MiB
 from tests.support.jobs import hog
 
-SETTLE_SECONDS, SECONDS = 8, 30
+SETTLE_SECONDS, SECONDS = 12, 30
+SLEEPING_LOOP = (
+    "import asyncio\nasync def main():\n    while True: await asyncio.sleep(1)\nasyncio.run(main())"
+)
+# As a trainer's activations do, between 72% and 88% of the limit.
+SWINGING = """
+import time
+kept = [bytearray(b"x") * 2**20 for _ in range(710)]
+time.sleep(3)
+while True:
+    activations = [time.sleep(0.1) or bytearray(b"x") * (40 << 20) for _ in range(4)]
+    del activations
+"""
 
 
 def idle():
     with (
         running(sys.executable, "-c", f"{BARE_IMPORTS}, time; time.sleep(600)") as bare,
+        running(sys.executable, "-c", SLEEPING_LOOP) as loop,
         running(DEVWATCH, "run", "--config", REPOSITORY / "config/watch.toml") as daemon,
     ):
-        yield Figure("idle daemon: CPU", _share_of_a_core(daemon.pid), "% of a core", 0.1)
+        watching, sleeping = _shares_of_a_core(daemon.pid, loop.pid)
+        yield Figure("idle daemon: CPU", watching, "% of a core", 0.1)
+        yield Figure("an event loop that only sleeps: CPU", sleeping, "% of a core")
         yield Figure("a process with only the imports: resident", _resident(bare.pid), "MiB")
         yield Figure(
             "idle daemon: resident", _resident(daemon.pid), "MiB", min(40, 1.15 * _resident(bare.pid))
@@ -33,7 +48,12 @@ def idle():
 def steady():
     """The job holds 89% of its limit, just short of the line at which a leak is stopped."""
     with running(DEVWATCH, "exec", "--limit", "1000MiB", "--", *hog("--take", 883, "--rate", 0)) as wrapper:
-        yield Figure("job steady just short of a line: CPU", _share_of_a_core(wrapper.pid), "% of a core", 2)
+        yield Figure(
+            "job steady just short of a line: CPU", *_shares_of_a_core(wrapper.pid), "% of a core", 2
+        )
+        assert wrapper.poll() is None
+    with running(DEVWATCH, "exec", "--limit", "1000MiB", "--", sys.executable, "-c", SWINGING) as wrapper:
+        yield Figure("job swinging up to there: CPU", *_shares_of_a_core(wrapper.pid), "% of a core", 2)
         assert wrapper.poll() is None
 
 
@@ -55,11 +75,11 @@ def flat():
     yield Figure("growth from 100,000 to 1,000,000 samples", anyio.run(sample, 1_000_000), "MiB", 0.5)
 
 
-def _share_of_a_core(pid):
+def _shares_of_a_core(*pids):
     time.sleep(SETTLE_SECONDS)
-    before = cpu_seconds(pid)
+    before = {pid: cpu_seconds(pid) for pid in pids}
     time.sleep(SECONDS)
-    return 100 * (cpu_seconds(pid) - before) / SECONDS
+    return [100 * (cpu_seconds(pid) - before[pid]) / SECONDS for pid in pids]
 
 
 def _resident(pid):

@@ -45,7 +45,7 @@ def _policy(rules, devices, jobs):
     def decide():
         nonlocal state
         state, _ = engine.step(state, config, Sample(now := time.monotonic(), readings, views))
-        pacing.next_gap(state, now, 1)
+        pacing.pace(state, now, 1)
 
     return _least_seconds(decide)
 

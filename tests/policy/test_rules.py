@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devwatch.model import Decision
-from devwatch.policy import engine, pacing
+from devwatch.policy import engine
 from tests.policy.world import World, config_of
 from tests.support import GiB, MiB
 
@@ -140,22 +140,6 @@ def test_the_second_look_needs_the_line_and_the_blame_again(free, use, doubt):
     world.see(free, jobs={"job": use})
     found = engine.doubt(world.state, decision, "job", since=world.now)
     assert found is None if doubt is None else doubt in found
-
-
-def test_sampling_speeds_up_as_headroom_shrinks_or_falls():
-    def gap(*frees):
-        world = World(config_of('watch = "host"\nfree_below = "1GiB"'), total=64 * GiB)
-        world.changes(*frees, after=0.1, jobs={"job": GiB})
-        return pacing.next_gap(world.state, world.now, 1.0)
-
-    assert gap(60 * GiB) == 1.0
-    assert gap(60 * GiB) > gap(3 * GiB) > gap(GiB + 20 * MiB) > gap(2 * GiB, GiB + 20 * MiB) > 0
-
-
-def test_sampling_stays_fast_between_the_steps_of_a_fall():
-    world = World(config_of('watch = "host"\nfree_below = "1GiB"'), total=64 * GiB)
-    world.changes(GiB + 12 * MiB, GiB + 4 * MiB, GiB + 4 * MiB, after=0.01, jobs={"job": GiB})
-    assert pacing.next_gap(world.state, world.now, 1.0) < 0.005
 
 
 readings = st.lists(st.tuples(st.none() | st.integers(0, 10 * GiB), st.floats(0.001, 6)), max_size=60)

@@ -17,7 +17,7 @@ class World:
     def __init__(self, config=None, total=10 * GiB, source="host"):
         self.config = config or parse(b"", None)
         self.total, self.source = total, source
-        self.state, self.now, self.history = {}, 0.0, []
+        self.state, self.now, self.history, self.samples = {}, 0.0, [], 0
         self.started, self.job_fields, self.fractions = {}, {}, {}
 
     def see(self, free, after=1.0, jobs=None, **reading):
@@ -49,12 +49,20 @@ class World:
     def follow(self, job_use, seconds, others=lambda _: 0):
         """Samples at the policy's own pace until the time is up or the pool is empty. Shares are of the total."""
         self.job_fields.setdefault("job", {}).setdefault("stepping", True)
+
+        def glance(time):
+            return Reading(self.source, "pool", self.total, (1 - job_use(time) - others(time)) * self.total)
+
         while self.now < seconds:
-            gap = pacing.next_gap(self.state, self.now, self.config.interval)
+            pace = self.pace
+            gap = min(pace.gap, pace.glance_gap)
+            while gap < pace.gap and not pacing.is_news(pace.floors, [glance(self.now + gap)]):
+                gap = min(pace.gap, gap + pace.glance_gap)
             own, rest = job_use(self.now + gap) * self.total, others(self.now + gap) * self.total
             if own + rest >= self.total:
                 return
             self.see(self.total - own - rest, gap, {"job": own})
+            self.samples += 1
 
     def first(self, rule_prefix):
         """The time and the decision at which such a rule first blamed a job, or None."""
@@ -62,6 +70,10 @@ class World:
             entry for entry in self.history if entry[1].culprit and entry[1].rule.startswith(rule_prefix)
         )
         return next(blaming, None)
+
+    @property
+    def pace(self):
+        return pacing.pace(self.state, self.now, self.config.interval)
 
     @property
     def seconds_left(self):

@@ -45,3 +45,8 @@ def test_only_files_in_use_stay_open_and_only_so_many(files, tmp_path):
         files.read(paths[0])
         files.close_unused()
     assert open_under(tmp_path) == paths[:1]
+
+
+@pytest.mark.parametrize("size", [0, 1 << 14, 40_000])
+def test_a_long_file_is_read_whole(files, tmp_path, size):
+    assert len(files.read(str(write(tmp_path / "status", "x" * size)))) == size

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from devwatch.sources import kernel_files
-from devwatch.sources.kernel_files import read_optional
+from devwatch.sources.kernel_files import AFRESH, ShortFiles, read_optional
 from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
 
@@ -47,8 +47,10 @@ class TreeMemory:
         if self._shared_at_first is None:
             self._shared_at_first = self._shared(measurement.shares)
 
-    def estimate(self, pids: Collection[int], machine_shmem: int | None = None) -> int | None:
-        resident = {pid: holding for pid in pids if (holding := holding_of(pid))}
+    def estimate(
+        self, pids: Collection[int], machine_shmem: int | None = None, files: ShortFiles = AFRESH
+    ) -> int | None:
+        resident = {pid: holding for pid in pids if (holding := holding_of(pid, files))}
         # With nobody to share with, RSS is exact.
         shares = (
             resident if len(resident) == 1 else {pid: self._share(pid, now) for pid, now in resident.items()}
@@ -77,14 +79,14 @@ class TreeMemory:
         return min(shared, self._shared_at_first + machine_shmem - self._least_shmem)
 
 
-def holding_of(pid: int) -> Holding | None:
+def holding_of(pid: int, files: ShortFiles = AFRESH) -> Holding | None:
     """By RSS. None for a process that is gone or going."""
     if sys.platform != "linux":
         try:
             return Holding(psutil.Process(pid).memory_info().rss, 0)
         except psutil.Error:
             return None
-    return _holding_in(read_optional(f"/proc/{pid}/status"), "RssAnon", "VmSwap", "RssShmem")
+    return _holding_in(files.read_optional(f"/proc/{pid}/status"), "RssAnon", "VmSwap", "RssShmem")
 
 
 def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Measurement:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from devwatch.sources.kernel_files import CHUNK, ShortFiles
+from devwatch.sources.kernel_files import ShortFiles, from_start
 
 MOST_KEPT = 128  # the daemon's connections may take 768 of the usual 1,024 descriptors
 
@@ -24,12 +24,14 @@ class KeptFiles(ShortFiles):
         self._unused.discard(path)
         if path in self._descriptors:
             with contextlib.suppress(OSError):
-                return os.pread(self._descriptors[path], CHUNK, 0)
-            os.close(self._descriptors.pop(path))  # its cgroup is gone, and another may have the name
+                return from_start(self._descriptors[path])
+            os.close(
+                self._descriptors.pop(path)
+            )  # its cgroup or process is gone, and another may have the name
         if len(self._descriptors) >= MOST_KEPT:
             return super().read(path)
         self._descriptors[path] = os.open(path, os.O_RDONLY)
-        return os.pread(self._descriptors[path], CHUNK, 0)
+        return from_start(self._descriptors[path])
 
     def close_unused(self) -> None:
         """Those that have not been read since the last call."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
-CHUNK = 1 << 14
+_CHUNK = 1 << 14
 _PRESSURE = re.compile(rb"some avg10=(\d{1,3}\.\d+)")
 
 
@@ -16,7 +16,7 @@ def read(path: str | Path) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         content = b""
-        while chunk := os.read(descriptor, CHUNK):
+        while chunk := os.read(descriptor, _CHUNK):
             content += chunk
         return content
     finally:
@@ -31,13 +31,21 @@ def read_optional(path: str | Path) -> bytes:
         return b""
 
 
+def from_start(descriptor: int) -> bytes:
+    """Of a file that the kernel writes out in one piece, so that a short read is its end."""
+    content = os.pread(descriptor, _CHUNK, 0)
+    while content and len(content) % _CHUNK == 0 and (more := os.pread(descriptor, _CHUNK, len(content))):
+        content += more  # the status of a process in thousands of groups
+    return content
+
+
 class ShortFiles:
-    """Reads files that the kernel writes out in one piece, such as meminfo or a cgroup's. That saves a call."""
+    """Reads files that the kernel writes out in one piece, such as meminfo, a status or a cgroup's."""
 
     def read(self, path: str) -> bytes:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, CHUNK)
+            return from_start(descriptor)
         finally:
             os.close(descriptor)
 

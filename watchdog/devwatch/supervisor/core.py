@@ -72,7 +72,7 @@ async def supervising(
         tasks.start_soon(monitor.run)
         tasks.start_soon(roster.run)
         tasks.start_soon(
-            devices.run, lambda: max(monitor.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
+            devices.run, lambda: max(monitor.pace.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
         )
         tasks.start_soon(server.serve, listener, roster, on_refusal)
         tasks.start_soon(metrics_server.run)

@@ -19,22 +19,19 @@ class Monitor:
         self.config = config
         self.state: engine.State = {}
         self.sample = Sample(time.monotonic(), ())
-        self.gap: float = config.interval
+        self.pace = pacing.pace(self.state, self.sample.time, config.interval)
         self.lag = 0.0  # how late the last sample was
         self.longest_gap = float("inf")
         self.on_decision: Callable[[Decision], None] = lambda _decision: None
         self.observers: list[Observer] = []  # called with each sample; they must not block
         self._sampler, self._roster, self._emit = sampler, roster, emit
         self._lost: set[tuple[str, str]] = set()
-        self.hurried = False
         self._nap = Nap()
 
     async def run(self) -> None:
         while True:
             self.look()
-            due = time.monotonic() + self.gap
-            await self._nap.take(self.gap)
-            self.lag = max(0.0, time.monotonic() - due)
+            await self._rest()
             if self.lag > engine.BLIND_SECONDS:
                 self._emit("sampling_gap", "warning", seconds=round(self.lag, 3))
 
@@ -46,11 +43,10 @@ class Monitor:
         self.look()
 
     def look(self) -> None:
-        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self.hurried)
+        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self.pace.is_pressing)
         self.state, decisions = engine.step(self.state, self.config, sample)
-        self.gap = pacing.next_gap(self.state, sample.time, min(self.config.interval, self.longest_gap))
-        self.hurried = pacing.is_pressing(self.state, sample.time)
-        self._roster.hurry(hurried=self.hurried)
+        self.pace = pacing.pace(self.state, sample.time, min(self.config.interval, self.longest_gap))
+        self._roster.hurry(hurried=self.pace.is_pressing)
         for reading in sample.readings:
             self._note_health(reading)
             if self.config.log_level == "debug":
@@ -59,6 +55,20 @@ class Monitor:
             observer(sample, self.state)
         for decision in decisions:
             self.on_decision(decision)
+
+    async def _rest(self) -> None:
+        """Until the next sample is due, a glance brings news, or somebody wakes us."""
+        due = time.monotonic() + self.pace.gap
+        while True:
+            until = min(due, time.monotonic() + self.pace.glance_gap)
+            was_woken = await self._nap.take(until - time.monotonic())
+            self.lag = max(0.0, time.monotonic() - until)
+            if was_woken or until + self.lag >= due:
+                return
+            floors = self.pace.floors
+            glance = self._sampler.glance(self._roster.jobs.values(), {kind for kind, _ in floors})
+            if pacing.is_news(floors, glance):
+                return
 
     def _note_health(self, reading: Reading) -> None:
         # A device that has never answered has no UUID yet, so its name identifies it.

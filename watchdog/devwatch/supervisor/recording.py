@@ -115,7 +115,9 @@ class Recorder:
         for job_id in signs.jobs_short_of_memory(sample):
             self._followed[job_id].short_at = sample.time
         monitor = self._supervisor.monitor
-        self._write(self.history.add_sample(entry, monitor.config, state), can_wait=not monitor.hurried)
+        self._write(
+            self.history.add_sample(entry, monitor.config, state), can_wait=not monitor.pace.is_pressing
+        )
 
     def _write(self, lines: bytes, *, can_wait: bool = False) -> None:
         if self.file:

@@ -9,7 +9,7 @@ from devwatch.model import Job, Reading, Sample
 from devwatch.sources import cgroup
 from devwatch.sources.host import Host
 from devwatch.sources.kept_files import KeptFiles
-from devwatch.sources.shm import Shm, find_shm
+from devwatch.sources.shm import find_shm
 from devwatch.supervisor.claims import NO_CLAIMS, Claims, claims_of, device_use
 from devwatch.supervisor.devices import Devices
 
@@ -40,8 +40,7 @@ class Sampler:
             return Sample(now, ())
         host = self._host.read()
         self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
-        cgroups = self._read_cgroups({job.meter.levels for job in jobs} | {self._own_levels}, now)
-        mounts = {shm.pool: shm for shm in (*(job.meter.shm for job in jobs), self._own_shm) if shm}
+        cgroups = self._read_cgroups(jobs, now)
         devices = self._devices.readings()
 
         if devices:
@@ -54,17 +53,36 @@ class Sampler:
         readings = (
             host,
             *cgroups.values(),
-            *filter(None, map(Shm.read, mounts.values())),
-            *(self._against_limit(job, job.limit) for job in jobs if job.limit),
+            *self._read_shm(jobs),
+            *(_against_limit(job, job.limit, self._held[job.id]) for job in jobs if job.limit),
             *(_with_caches(device, views) for device in devices),
         )
         return Sample(now, readings, views, self._fractions)
 
+    def glance(self, jobs: Collection[LiveJob], kinds: Collection[str]) -> list[Reading]:
+        """Only the pools of these kinds, which are not devices, and nothing of who holds what."""
+        needs_host = "host" in kinds or ("cgroup" in kinds and self._host.swap_free)  # which a cgroup may use
+        readings = [self._host.read()] if needs_host else []
+        if "cgroup" in kinds:
+            readings += self._read_cgroups(jobs, time.monotonic()).values()
+        if "shm" in kinds:
+            readings += self._read_shm(jobs)
+        for job in jobs if "job" in kinds else ():
+            if job.limit:  # all its shared memory counts here, which can only bring a sample sooner
+                held = job.memory.estimate(job.tree.members, files=self._files)
+                readings.append(_against_limit(job, job.limit, held))
+        return readings
+
     def expire_estimates(self) -> None:
         self._estimated_at = 0.0
 
-    def _read_cgroups(self, chains: set[tuple[cgroup.Level, ...]], now: float) -> dict[str, Reading]:
-        """The tightest level of each chain, by path."""
+    def _read_shm(self, jobs: Collection[LiveJob]) -> list[Reading]:
+        mounts = {shm.device: shm for shm in (*(job.meter.shm for job in jobs), self._own_shm) if shm}
+        return [reading for shm in mounts.values() if (reading := shm.read())]
+
+    def _read_cgroups(self, jobs: Collection[LiveJob], now: float) -> dict[str, Reading]:
+        """The tightest level above each job, by path."""
+        chains = {job.meter.levels for job in jobs} | {self._own_levels}
         if now >= self._unlimited_until:
             self._unlimited, self._unlimited_until = set(), now + UNLIMITED_SECONDS
             self._files.close_unused()
@@ -84,12 +102,6 @@ class Sampler:
         }
         if everyone:
             self._estimated_at, self._estimating_cost = now, time.thread_time() - began
-
-    def _against_limit(self, job: LiveJob, limit: int) -> Reading:
-        held = self._held[job.id]
-        if held is None:
-            return Reading("job", _own_pool(job), limit, reason="the job's processes cannot be read")
-        return Reading("job", _own_pool(job), limit, max(0, limit - held), overdraft=max(0, held - limit))
 
     def _view(self, job: LiveJob, cgroups: Collection[str], devices: list[Reading]) -> Job:
         held = self._held[job.id]
@@ -117,6 +129,12 @@ class Sampler:
             cached=claims.cached,
             failed_allocations=claims.failed_allocations,
         )
+
+
+def _against_limit(job: LiveJob, limit: int, held: int | None) -> Reading:
+    if held is None:
+        return Reading("job", _own_pool(job), limit, reason="the job's processes cannot be read")
+    return Reading("job", _own_pool(job), limit, max(0, limit - held), overdraft=max(0, held - limit))
 
 
 def _own_pool(job: LiveJob) -> str:
