@@ -66,6 +66,7 @@ def test_a_fall_in_swap_is_news_too():
     [
         pytest.param(having_seen(NEAR, NEAR, source="cuda:0"), id="a device"),
         pytest.param(having_seen(2 * GiB, NEAR), id="a new low"),
+        pytest.param(having_seen(*[NEAR + n * GiB // 4 for n in (4, 3, 2, 1, 0, 0)]), id="a short forecast"),
         pytest.param(having_seen(MiB, MiB, rule=f"{LINE}cooldown = 0.1"), id="a rule that repeats quickly"),
     ],
 )

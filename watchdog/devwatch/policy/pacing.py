@@ -22,6 +22,7 @@ FALLING_GAP = 0.003
 UNHURRIED_GAP = 0.25  # for a pool with no job to act on, and for devices, whose drivers are slow to ask
 PRESSING_SECONDS = 2.0
 NEAR_SECONDS, NEAR_SHARE = 10.0, 1 / 5
+FORECAST_INTERVALS = 20  # with fewer of them left, the mere passing of time is news
 SLACK_SHARE = 1 / 8  # of the way to the next line; the rest is left for learning how fast it falls
 
 
@@ -77,7 +78,8 @@ def is_news(floors: Mapping[tuple[str, str], Floor], glance: Iterable[Reading]) 
 def _slack(current: PoolState, distance: float, interval: float) -> float | None:
     """How far the pool may fall before a sample is due. None if glances will not do."""
     pool = current.pool
-    if pool.reading.is_device or pool.seconds_left is not None:
+    ends_soon = pool.seconds_left is not None and pool.seconds_left < interval * FORECAST_INTERVALS
+    if pool.reading.is_device or ends_soon:
         return None
     for watch, timer in zip(current.watches, current.timers, strict=True):
         if timer.since is not None and 0 < watch.rule.cooldown < interval:
