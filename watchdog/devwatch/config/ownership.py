@@ -2,13 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
+from devwatch.config.paths import way_to
 from devwatch.errors import UserError
 
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
-_MOST_LINKS = 40  # as in the kernel
 
 
 def refuse_if_others_can_write(path: Path, opened: os.stat_result) -> None:
@@ -17,7 +16,7 @@ def refuse_if_others_can_write(path: Path, opened: os.stat_result) -> None:
         return
     places = [(path, opened)]
     if stat.S_ISREG(opened.st_mode):  # a pipe, as from <(...), is in no folder
-        places += [(place, place.lstat()) for place in _way_to(path.absolute())]
+        places += [(place, place.lstat()) for place in way_to(path.absolute())]
     for place, status in places:
         if fault := _fault(place, status):
             subject = "it" if place == path else str(place)
@@ -39,18 +38,3 @@ def _fault(place: Path, status: os.stat_result) -> str | None:
 def _is_config_map(folder: Path) -> bool:
     """Kubernetes gives such a volume mode 777, and mounts it read-only."""
     return bool(os.statvfs(folder).f_flag & os.ST_RDONLY) and (folder / "..data").is_symlink()
-
-
-def _way_to(path: Path) -> Iterator[Path]:
-    """Every folder and link that the kernel passes through to reach the file."""
-    here, ahead, links = Path("/"), list(path.parts), 0
-    while ahead and links <= _MOST_LINKS:
-        step = ahead.pop(0)
-        place = here.parent if step == ".." else here / step
-        yield place
-        if not place.is_symlink():
-            here = place
-        elif place.is_relative_to("/proc") and place.parent.name == "fd":
-            return  # /dev/stdin: the file was opened for us, and may have no name
-        else:
-            ahead[:0], links = place.readlink().parts, links + 1

@@ -1,10 +1,11 @@
 """Hot reload.
 
-A thread looks at whatever file the path leads to now. Unlike notifications, that sees a save by rename, a
-swapped symlink anywhere on the way and a change over NFS alike, and it costs less than watchfiles' own loop.
+A thread looks at whatever file the path leads to now. That sees a save by rename, a swapped symlink anywhere on
+the way and a change over NFS alike. Where inotify tells it when to look, it sleeps for longer.
 A change only prompts a read: the bytes decide.
 """
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -18,6 +19,7 @@ from pathlib import Path
 import anyio
 
 from devwatch.config import loading
+from devwatch.config.inotify import alarm_for
 from devwatch.config.schema import Config
 from devwatch.config.settings import Settings
 from devwatch.errors import UserError
@@ -25,12 +27,16 @@ from devwatch.model import Emit
 from devwatch.threads import off_loop
 
 LOOK_SECONDS = 0.7  # with the settling, a save takes effect within a second
+NOTIFIED_LOOK_SECONDS = 10.0  # for what inotify does not see, such as a new mount
 SETTLE_SECONDS = 0.1  # a file must stand still this long
 WRITER_PATIENCE_SECONDS = 10.0  # NFS always claims that there is a writer
 
 
 class ConfigWatcher:
-    def __init__(self, path: Path, settings: Settings, apply: Callable[[Config], None], emit: Emit) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, apply: Callable[[Config], None], emit: Emit, *, notified: bool
+    ) -> None:
+        self._notified = notified
         self._path = path.absolute()
         self._seen: bytes | str = settings.content  # the last bytes read, or why there were none
         self._overrides = settings.overrides
@@ -74,8 +80,13 @@ class ConfigWatcher:
                 return content
 
     def _wait_for_change(self, before: object, stop: threading.Event) -> None:
-        while not stop.is_set() and self._identity() == before:
-            time.sleep(LOOK_SECONDS)
+        with alarm_for(self._path) if self._notified else contextlib.nullcontext() as alarm:
+            while not stop.is_set() and self._identity() == before:
+                if alarm is None:
+                    time.sleep(LOOK_SECONDS)
+                elif alarm(NOTIFIED_LOOK_SECONDS):
+                    time.sleep(SETTLE_SECONDS)  # an editor's save is several changes
+                    return
 
     def _identity(self) -> object:
         """Unlike a stat, an open asks an NFS server."""
@@ -115,7 +126,12 @@ class ConfigWatcher:
         return False
 
 
-def watcher_for(settings: Settings, apply: Callable[[Config], None], emit: Emit) -> ConfigWatcher | None:
-    """None without a file, and for a pipe, as from <(...), which can be read only once."""
+def watcher_for(
+    settings: Settings, apply: Callable[[Config], None], emit: Emit, *, notified: bool = False
+) -> ConfigWatcher | None:
+    """None without a file, and for a pipe, as from <(...), which can be read only once.
+
+    A user has only 128 inotify instances, so the many `exec`s of a sweep must not each be `notified`.
+    """
     path = settings.path
-    return ConfigWatcher(path, settings, apply, emit) if path and path.is_file() else None
+    return ConfigWatcher(path, settings, apply, emit, notified=notified) if path and path.is_file() else None

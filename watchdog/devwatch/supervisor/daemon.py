@@ -35,7 +35,7 @@ async def run_daemon(
             monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
             monitor.observers.append(board.observe)
             roster.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
-            if watcher := watcher_for(settings, supervisor.apply, log.emit):
+            if watcher := watcher_for(settings, supervisor.apply, log.emit, notified=True):
                 supervisor.tasks.start_soon(watcher.run)
             log.emit(
                 "started",
