@@ -132,6 +132,14 @@ def test_slab_and_the_swap_that_a_job_may_use_are_reclaimable(tmp_path, swap_max
     assert read_cgroup(root=tmp_path, host_swap_free=host_swap).reclaimable == 40 + swap
 
 
+def test_a_page_that_is_both_in_ram_and_in_swap_is_used_only_once(tmp_path):
+    write(tmp_path / "proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 0 kB\nSwapCached: 2 kB\nSwapFree: 1 kB\n")
+    assert Host(tmp_path).read().reclaimable == 3072
+    member_of(tmp_path, "/job")
+    v2(tmp_path, "job", 1000, 1000, swapcached=70)
+    assert read_cgroup(root=tmp_path, host_swap_free=5).reclaimable == 75
+
+
 def test_a_parents_swap_limit_binds_its_children(tmp_path):
     member_of(tmp_path, "/parent/leaf")
     parent = v2(tmp_path, "parent", "max", 900)

@@ -48,6 +48,7 @@ class Level(NamedTuple):
         usage, stat = int(files.read(self._file("current"))), files.read(self._file("stat"))
         cache = required_field(stat, "active_file") + required_field(stat, "inactive_file")
         swap = min([host_swap_free, *self._swap_allowances(files)]) if host_swap_free else 0
+        swap += field(stat, "swapcached") or 0  # charged both as memory and as swap
         return Reading(
             "cgroup",
             self.path,

@@ -47,10 +47,9 @@ class Host:
             self._slow_files_due = time.monotonic() + PRESSURE_SECONDS
             self._last_pressure = kernel_files.pressure(self._files.read_optional(self._pressure))
             self._has_arc = os.access(self._arcstats, os.R_OK)
-        # MemAvailable already counts slab.
-        return Reading(
-            "host", "host", total, free, reclaimable=self.swap_free + arc, pressure=self._last_pressure
-        )
+        # MemAvailable already counts slab. A page in the swap cache takes both RAM and swap, and can give up one.
+        swap = self.swap_free + (field(meminfo, "SwapCached") or 0)
+        return Reading("host", "host", total, free, reclaimable=swap + arc, pressure=self._last_pressure)
 
     def shared_with(self, device: Reading) -> Reading:
         """`device`, with the host's figures: its memory is the same RAM."""
