@@ -39,6 +39,13 @@ def test_sampling_stays_fast_between_the_steps_of_a_fall():
     assert having_seen(GiB + 12 * MiB, GiB + 4 * MiB, GiB + 4 * MiB, after=0.01).pace.gap < 0.005
 
 
+def test_a_fall_into_swap_is_as_pressing_as_any():
+    world = World(config_of(f"{LINE}count_reclaimable = true"), total=64 * GiB)
+    for swap in (GiB + 120 * MiB, GiB + 4 * MiB):
+        world.see(0, 0.01, {"job": GiB}, reclaimable=swap)
+    assert world.pace.gap < 0.005
+
+
 def test_a_steady_pool_near_a_line_gets_only_glances_between_samples():
     world = having_seen(NEAR, NEAR)
     assert (world.pace.gap, world.pace.glance_gap) == (1.0, pacing.STEADY_GAP)

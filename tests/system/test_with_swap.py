@@ -1,4 +1,4 @@
-"""`exec` while its job swaps. The guest may be left thrashing, so this comes last."""
+"""`exec` while its job swaps."""
 
 import pytest
 
@@ -13,3 +13,4 @@ def test_a_leak_that_goes_on_into_swap_is_still_its_jobs(guest, in_cgroup):
     finally:
         guest.run("swapoff /swap; rm /swap")
     assert (outcome.ending, outcome.status) == ("saved", 75), outcome.output
+    assert "A leak in hog.py" in outcome.output

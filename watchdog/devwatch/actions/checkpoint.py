@@ -18,6 +18,8 @@ PATIENT_SHARE, LEAST_PATIENCE_SECONDS = 1 / 3, 2.0
 
 
 async def checkpoint(action: Checkpoint, situation: Situation, job: LiveJob) -> Result:
+    if not job.agents:  # a stop may be waiting, on a machine that thrashes
+        return job.without_agent
     if (save := job.saving) is None:
         save = job.saving = SharedWork()
         try:

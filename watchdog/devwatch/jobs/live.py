@@ -70,6 +70,10 @@ class LiveJob:
         return "the job only announced itself; select it with [[job]] to let devwatch signal it"
 
     @property
+    def without_agent(self) -> Result:
+        return Result("skipped", f"the job has no agent; {self.no_agent_hint}")
+
+    @property
     def is_trusted(self) -> bool:
         """Whether its user could do all that devwatch can anyway."""
         return self.uid in (0, os.geteuid())
@@ -120,7 +124,7 @@ class LiveJob:
         """Asks every rank, and reports the worst that came of it."""
         agents = [peer for peer in self.agents if peer.steps] or list(self.agents)
         if not agents:
-            return Result("skipped", f"the job has no agent; {self.no_agent_hint}")
+            return self.without_agent
         results: list[Result] = []
 
         async def ask(peer: Peer) -> None:

@@ -110,7 +110,8 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
 
 def _falling(old: PoolState, pool: Pool, elapsed: float) -> float:
     """The kernel hands out pages in batches, so one sample with no fall does not mean that a fall is over."""
-    latest = (old.pool.free - pool.free) / elapsed if elapsed > 0 else 0.0
+    into_swap = max(0, old.pool.reading.reclaimable - pool.reading.reclaimable)
+    latest = (old.pool.free - pool.free + into_swap) / elapsed if elapsed > 0 else 0.0
     return max(latest, old.falling * math.exp(-elapsed / FALL_MEMORY_SECONDS))
 
 

@@ -55,7 +55,8 @@ class Responder:
         firing = rule.name, decision.reading.pool, decision.culprit if rule.ends_job else None
         now = time.monotonic()
         self._resting = {key: until for key, until in self._resting.items() if until > now}
-        if firing in self._running or firing in self._resting or _is_overtaken(rule, culprit):
+        subjects = [culprit] if culprit else self._jobs_of(decision)
+        if firing in self._running or firing in self._resting or _is_overtaken(rule, subjects):
             return
         facts = self._facts(decision, culprit)
         self._log.emit("rule_fired", "warning", **facts)
@@ -82,7 +83,7 @@ class Responder:
                 await next(iter(self._aside)).wait()
 
     async def _carry_out(self, firing: Firing, rule: Rule, decision: Decision, facts: dict[str, Any]) -> None:
-        jobs = [self._roster.jobs[job] for job in decision.jobs if job in self._roster.jobs]
+        jobs = self._jobs_of(decision)
         culprit = self._roster.jobs.get(decision.culprit or "")
         looked_again = False
 
@@ -192,6 +193,9 @@ class Responder:
             level = "error" if result.outcome == "failed" else "warning"
         self._log.emit("action_finished", level, **_subject(action, situation, job), **asdict(result), **more)
 
+    def _jobs_of(self, decision: Decision) -> list[LiveJob]:
+        return [self._roster.jobs[job] for job in decision.jobs if job in self._roster.jobs]
+
     def _room(self, reading: Reading) -> int | None:
         current = engine.state_of(self._monitor.state, reading)
         return None if current is None else current.pool.free + current.pool.reading.reclaimable
@@ -219,8 +223,8 @@ def _subject(action: Action, situation: Situation, job: LiveJob | None) -> dict[
     return about | ({"job": job.name, "pid": job.pid} if job else {})
 
 
-def _is_overtaken(rule: Rule, culprit: LiveJob | None) -> bool:
-    """Once a job is being stopped, only a kill has anything to add."""
-    if culprit is None or culprit.ending is None or not rule.ends_job:
-        return False
-    return culprit.ending == "kill" or not any(isinstance(action, Kill) for action in rule.actions)
+def _is_overtaken(rule: Rule, jobs: Sequence[LiveJob]) -> bool:
+    """Once a job is being stopped, only a kill has anything to add. As it dies, no bystander is named for it."""
+    kills = any(isinstance(action, Kill) for action in rule.actions)
+    endings = ("kill",) if kills else ("kill", "stop")
+    return rule.ends_job and bool(jobs) and all(job.ending in endings for job in jobs)

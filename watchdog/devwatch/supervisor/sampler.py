@@ -15,6 +15,8 @@ from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
 CALM_DUTY, HURRIED_DUTY = 0.003, 0.2
+# Assumed, not timed: one read that stalled in reclaim would blind us for seconds, just when it matters.
+SECONDS_PER_PROCESS = 30e-6
 UNLIMITED_SECONDS = 3.0  # how soon a limit is seen on a cgroup that had none
 
 
@@ -32,7 +34,7 @@ class Sampler:
         self._unlimited_until = 0.0
         self._held: dict[str, int | None] = {}
         self._claims: dict[str, Claims] = {}
-        self._estimated_at = self._estimating_cost = 0.0
+        self._estimated_at = 0.0
 
     def sample(self, jobs: Collection[LiveJob], *, hurried: bool) -> Sample:
         now = time.monotonic()
@@ -92,8 +94,8 @@ class Sampler:
         return {r.pool: r for chain in chains if (r := cgroup.tightest(map(levels.get, chain)))}
 
     def _estimate(self, jobs: Collection[LiveJob], now: float, duty: float) -> None:
-        everyone = now - self._estimated_at >= self._estimating_cost / duty
-        began = time.thread_time()
+        cost = sum(len(job.tree.members) for job in jobs) * SECONDS_PER_PROCESS
+        everyone = now - self._estimated_at >= cost / duty
         self._held = {
             job.id: job.memory.estimate(job.tree.members, self._host.shmem)
             if everyone or job.limit or job.id not in self._held
@@ -101,7 +103,7 @@ class Sampler:
             for job in jobs
         }
         if everyone:
-            self._estimated_at, self._estimating_cost = now, time.thread_time() - began
+            self._estimated_at = now
 
     def _view(self, job: LiveJob, cgroups: Collection[str], devices: list[Reading]) -> Job:
         held = self._held[job.id]

@@ -1,0 +1,54 @@
+"""Samples and glances of a real job."""
+
+import os
+import time
+
+import anyio
+import psutil
+
+from devwatch.jobs.live import LiveJob
+from devwatch.jobs.table import ProcessTable
+from devwatch.jobs.tree import Tree
+from devwatch.sources import job as job_source
+from devwatch.supervisor.devices import Devices
+from devwatch.supervisor.sampler import Sampler
+from tests.support import GiB, MiB
+from tests.support.jobs import hog, pids_of
+
+
+def watching(pid, limit=None):
+    async def describe():
+        job = LiveJob("job", Tree(psutil.Process(pid), ProcessTable()), False, os.getuid(), limit)
+        await job.meter.measure()
+        return job
+
+    return Sampler(Devices(), {}, whole_machine=False), [anyio.run(describe)]
+
+
+def test_one_slow_read_does_not_leave_a_jobs_use_stale(start, tmp_path, monkeypatch):
+    def stalling(*arguments):
+        began = time.thread_time()
+        while time.thread_time() < began + 0.3:
+            pass
+        return holding_of(*arguments)
+
+    job, holding_of = start(*hog("--take", 50, "--when", tmp_path / "go")), job_source.holding_of
+    sampler, jobs = watching(pids_of(job)[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(job_source, "holding_of", stalling)
+        before = sampler.sample(jobs, hurried=False).jobs[0].use["host"]
+    (tmp_path / "go").touch()
+    job.wait_for_output("taken")
+    assert sampler.sample(jobs, hurried=False).jobs[0].use["host"] >= before + 50 * MiB
+
+
+def test_a_glance_reads_the_pools_that_a_sample_does_and_reads_them_afresh(start, tmp_path):
+    job = start(*hog("--take", 50, "--when", tmp_path / "go"))
+    sampler, jobs = watching(pids_of(job)[0], GiB)
+    sampled = sampler.sample(jobs, hurried=False).readings
+    for reading in (reading for reading in sampled if not reading.is_device):
+        assert reading.pool in {glanced.pool for glanced in sampler.glance(jobs, {reading.kind})}
+    [before] = sampler.glance(jobs, {"job"})
+    (tmp_path / "go").touch()
+    job.wait_for_output("taken")
+    assert sampler.glance(jobs, {"job"})[0].free <= before.free - 50 * MiB
