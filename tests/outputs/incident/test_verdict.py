@@ -37,6 +37,16 @@ def holder(name, size, graphs=0):
     return Holder(name, "train.py", [8], "float32", "cpu", Totals(50, size, graphs, 0), Totals(0, 0, 0, 0))
 
 
+@pytest.mark.parametrize(("graphs", "kind"), [(100, "kept_graph"), (1, "spike")])
+def test_a_sudden_rise_is_no_spike_if_even_one_census_shows_many_graphs(graphs, kind):
+    run = Simulation().run(60, 6 * GiB).run(9, lambda t: 6 * GiB + t * 12 * GiB, gap=0.05, until=FAST)
+    kept = Holder("kept", "train.py", [], "float32", "cpu", Totals(graphs, 4 * graphs, graphs, 5 * graphs))
+    run.history.add_note(
+        "census", CensusEntry(run.now, JOB, TRAINER, Census(100, True, [kept], [], 15 * GiB))
+    )
+    assert verdict_on(run.stop()).kind == kind
+
+
 def test_a_leak_is_told_with_its_pool_limit_process_rate_attempts_and_checkpoint():
     run = with_census(leaking(), holder("history", GiB))
     for _ in range(2):

@@ -22,10 +22,9 @@ class Suspect(NamedTuple):
     @property
     def grew_over_steps(self) -> bool:
         """Rather than in one go."""
-        since = self.census.since
-        return bool(
-            since and self.census.step - since.step > 1 and (self.grown.count > 2 or self.keeps_graph)
-        )
+        if (since := self.census.since) is None:
+            return self.keeps_graph and self.census.step > 1  # dozens of graphs are dozens of passes
+        return self.census.step - since.step > 1 and (self.grown.count > 2 or self.keeps_graph)
 
     def describe(self) -> str:
         holder, grown, since = self.holder, self.grown, self.census.since
