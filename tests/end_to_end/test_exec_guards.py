@@ -253,3 +253,10 @@ def test_restarts_end_when_a_try_saves_nothing(devwatch):
     assert run.wait() == 75
     assert len(run.events("job_started")) == 1
     assert run.events("restarts_ended")
+
+
+def test_an_agent_that_is_quicker_than_its_supervisor_is_admitted_at_its_first_try(devwatch):
+    connections = "devwatch.agent.runtime._agent.link.generation"
+    job = f"import devwatch, time; devwatch.attach(); time.sleep(3); print({connections})"
+    run = devwatch("exec", "--", sys.executable, "-c", job)
+    assert (run.wait(), run.stdout) == (0, "1\n")

@@ -11,10 +11,9 @@ import psutil
 import pytest
 
 from tests.support import is_alive, wait_until, write
-from tests.support.jobs import TRAIN, actions, hog, pids_of, selecting, unique_name
+from tests.support.jobs import ATTACHED, TRAIN, actions, hog, pids_of, selecting, unique_name
 
 pytestmark = pytest.mark.usefixtures("bystander")
-ATTACHED = "import devwatch, time; devwatch.attach(); time.sleep(600)"
 LEAK = ("--limit", "200MiB", "--", *hog("--take", 400, "--rate", 50, "--on-term", "save"))
 
 

@@ -16,7 +16,16 @@ import torch
 
 from tests.stand_ins import gpu_uuid
 from tests.support import DEVWATCH, REPOSITORY, GiB, wait_until, write
-from tests.support.jobs import actions, hog, line_below_free, pids_of, selecting, survivors, unique_name
+from tests.support.jobs import (
+    ATTACHED,
+    actions,
+    hog,
+    line_below_free,
+    pids_of,
+    selecting,
+    survivors,
+    unique_name,
+)
 from tests.support.node import FIRST_USER, SECOND_USER, always, as_user, everyones_python, needs_root
 
 pytest_plugins = ["tests.stand_ins.fixtures"]
@@ -38,7 +47,6 @@ TRAINER = """
         time.sleep(0.04)
     print("finished")
 """
-ATTACHED = "import devwatch, time; devwatch.attach(); time.sleep(600)"
 # What a user can try on another's job. Each line of output is all that the daemon said before it hung up.
 MEDDLER = """
     import socket, sys

@@ -13,6 +13,7 @@ from tests.support import REPOSITORY, MiB, is_alive, wait_until
 
 PLENTY = 4000  # MiB
 HOG = Path(__file__).with_name("hog.py")
+ATTACHED = "import devwatch, time; devwatch.attach(); time.sleep(600)"
 TRAIN = [sys.executable, REPOSITORY / "examples/train.py"]
 
 

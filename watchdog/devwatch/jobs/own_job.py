@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 
+import anyio
 import psutil
 
 from devwatch import protocol
@@ -25,6 +26,7 @@ class OwnJob(Roster):
         self._address = address
         self._strangers: set[int] = set()  # children of ours that are not the job's
         self._zombies: dict[int, float] = {}
+        self._guarding = anyio.Event()
 
     @property
     def job(self) -> LiveJob | None:
@@ -36,10 +38,15 @@ class OwnJob(Roster):
     async def guard(self, job: LiveJob) -> None:
         await job.meter.measure()
         self.jobs = {job.id: job}
+        self._guarding.set()
         self.prompt()
         self.on_change()
 
+    def let_go(self) -> None:
+        self.jobs, self._guarding = {}, anyio.Event()
+
     async def admit(self, peer: Peer) -> bool:
+        await self._guarding.wait()  # the job starts first, and its agent may be quicker than we are
         await self._take_census()
         if self.job is None or peer.hello.role != "agent" or peer.pid not in self.job.tree.members:
             return False

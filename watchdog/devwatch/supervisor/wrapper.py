@@ -97,7 +97,7 @@ class Wrapper:
         recorder.note_exit(job, returncode, stopped=stopped, interrupted=self._launch.relay.interrupted)
         if stopped:
             await self._roster.kill_leftovers(job)
-        self._roster.jobs = {}
+        self._roster.let_go()
         ending: dict[str, Any] = (
             {"signal": signal_name(-returncode) or str(-returncode)}
             if returncode < 0
