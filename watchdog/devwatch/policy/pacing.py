@@ -18,7 +18,8 @@ from devwatch.policy.rules import Timer
 FASTEST_FILL = 4 << 30  # bytes a second; about what a few threads can fault in
 SHORTEST_FILL_SECONDS = 1 / 8  # however small a pool is
 STEADY_GAP = 0.06  # keeps a job that sits just short of a line under 2% of a core
-FALLING_GAP = 0.003
+FALLING_GAP = 0.002
+SPEED_MARGIN = 4  # the kernel counts pages in batches, so a fall can be this much faster than it last looked
 UNHURRIED_GAP = 0.25  # for a pool with no job to act on, and for devices, whose drivers are slow to ask
 PRESSING_SECONDS = 2.0
 NEAR_SECONDS, NEAR_SHARE = 10.0, 1 / 5
@@ -94,7 +95,7 @@ def _slack(current: PoolState, distance: float, interval: float) -> float | None
 def _gap(current: PoolState, distance: float) -> float:
     gap = _steady_gap(current, distance)
     if current.falling > 0 and not current.pool.reading.is_device:
-        return min(gap, max(distance / current.falling / 2, FALLING_GAP))
+        return min(gap, max(distance / (current.falling * SPEED_MARGIN), FALLING_GAP))
     return gap
 
 
