@@ -17,7 +17,7 @@ demo: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 -m "not alone"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not alone"
 	$(BIN)/pytest -m alone
 
 lint: setup

@@ -10,20 +10,21 @@ from pathlib import Path
 from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure
 from tests.support import REPOSITORY, write
 
-STARTS, PAIRS, TURNS = 30, 4, 30
-# Takes 20 steps for each line of input, and prints their mean time.
+STARTS, PAIRS, TURNS = 30, 12, 60
+# Takes 3 steps for each line of input, and prints their mean time.
 TRAINER = """
-    import sys, time, torch
+    import ctypes, sys, time, torch
+    ctypes.CDLL(None).mallopt(-1, 1 << 30), ctypes.CDLL(None).mallopt(-3, 1 << 24)  # no page faults in a step
     torch.set_num_threads(1)
-    model = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(6)])
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(96, 512)
+    model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)])
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128)
     for _ in sys.stdin:
         began = time.perf_counter()
-        for _ in range(20):
+        for _ in range(3):
             optimizer.zero_grad(set_to_none=False)
             model(batch).square().mean().backward()
             optimizer.step()
-        print((time.perf_counter() - began) / 20, flush=True)
+        print((time.perf_counter() - began) / 3, flush=True)
 """
 
 
@@ -55,7 +56,10 @@ def start_delay():
 
 
 def step_overhead():
-    """Two trainers take turns on one core, so that a drift in the machine's speed hits both alike."""
+    """Two trainers take turns on one core, so that a drift in the machine's speed hits both alike.
+
+    Where a process's pages happen to lie changes its speed by more than the target, so it takes many pairs.
+    """
     core = str(max(os.sched_getaffinity(0)))
     trainer = ["taskset", "-c", core, sys.executable, write(Path("trainer.py"), TRAINER)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}

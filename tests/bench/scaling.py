@@ -1,6 +1,7 @@
 """The cost of ten times the rules, devices, jobs or processes."""
 
 import contextlib
+import statistics
 import time
 
 import anyio
@@ -13,21 +14,32 @@ from devwatch.sources.job import TreeMemory
 from tests.bench.figures import Figure, running
 from tests.support import GiB
 
+ROUNDS = 60
 BASE = {"rules": 10, "devices": 8, "jobs": 10}
 RULE = '[[rule]]\nname = "{}"\nwatch = ["host", "gpu"]\nfree_below = "{}%"\nactions = ["stop"]\n'
 
 
 def measure():
-    base = min(_policy(**BASE) for _ in range(5))  # the first runs on a cold processor
     for name, count in BASE.items():
-        yield Figure(
-            f"a decision with {10 * count} {name}, against {count}",
-            _policy(**BASE | {name: 10 * count}) / base,
-            "times",
-            10,
-        )
-    for name, few, many in zip(("a scan", "an estimate"), _processes(100), _processes(1000), strict=True):
-        yield Figure(f"{name} of 1000 processes, against 100", many / few, "times", 10)
+        ratio = _ratio(_policy(**BASE), _policy(**BASE | {name: 10 * count}))
+        yield Figure(f"a decision with {10 * count} {name}, against {count}", ratio, "times", 10)
+    with contextlib.ExitStack() as stack:
+        pids = [stack.enter_context(running("sleep", 600)).pid for _ in range(1000)]
+        ratio = _ratio(lambda: TreeMemory().estimate(pids[:100]), lambda: TreeMemory().estimate(pids))
+    yield Figure("an estimate of what 1000 processes hold, against 100", ratio, "times", 10)
+    yield Figure("a scan with 1000 more processes, against 100", _scan(1000) / _scan(100), "times", 10)
+
+
+def _ratio(small, large):
+    """They take turns, with a sleep before each as between samples, since the machine's speed drifts."""
+    return statistics.median(_seconds(large) / _seconds(small) for _ in range(ROUNDS))
+
+
+def _seconds(work):
+    time.sleep(pacing.STEADY_GAP)
+    began = time.thread_time()
+    work()
+    return time.thread_time() - began
 
 
 def _policy(rules, devices, jobs):
@@ -47,29 +59,21 @@ def _policy(rules, devices, jobs):
         state, _ = engine.step(state, config, Sample(now := time.monotonic(), readings, views))
         pacing.pace(state, now, 1)
 
-    return _least_seconds(decide)
+    decide()
+    return decide
 
 
-def _processes(count):
-    """The seconds for a scan of the process table, and for an estimate of what the processes hold."""
-
+def _scan(count):
     async def scan():
         table, times = ProcessTable(), []
-        for _ in range(200):
-            began = time.perf_counter()
+        for _ in range(ROUNDS):
+            await anyio.sleep(pacing.STEADY_GAP)
+            began = time.thread_time()
             await table.scan()
-            times.append(time.perf_counter() - began)
-        return min(times)
+            times.append(time.thread_time() - began)
+        return statistics.median(times)
 
     with contextlib.ExitStack() as stack:
-        pids, memory = [stack.enter_context(running("sleep", 600)).pid for _ in range(count)], TreeMemory()
-        return anyio.run(scan), _least_seconds(lambda: memory.estimate(pids))
-
-
-def _least_seconds(work):
-    times = []
-    for _ in range(200):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+        for _ in range(count):
+            stack.enter_context(running("sleep", 600))
+        return anyio.run(scan)

@@ -6,7 +6,7 @@ from tests.bench.figures import Figure
 from tests.system.guest import booted
 from tests.system.scenarios import CGROUP_MIB, HOG
 
-CROSSINGS = 15
+CROSSINGS = 10
 # The line is on a small /dev/shm of its own, which the job can cross at once however short RAM is.
 CONFIG = """
     default_rules = false
@@ -25,18 +25,20 @@ CROSSER = """
     signal.signal(signal.SIGUSR1, print)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     phases, file = random.Random(0), os.open("/dev/shm/line", os.O_RDWR | os.O_CREAT)
-    time.sleep(10)
+    open("ready", "w")
+    while not os.path.exists("go"):
+        time.sleep(1)
     for _ in range(int(sys.argv[1])):
-        time.sleep(phases.uniform(3, 5))
+        time.sleep(phases.uniform(2, 3))
         os.posix_fallocate(file, 0, 64 << 10)
         crossed = time.monotonic()
-        signal.sigtimedwait([signal.SIGUSR1], 60)
+        signal.sigtimedwait([signal.SIGUSR1], 20)
         print(1000 * (time.monotonic() - crossed))
         os.ftruncate(file, 0)
 """
 THRASHER = """
-    kept = [bytearray(b"x") * 2**20 for _ in range(1100)]
-    open("thrashing", "w")
+    kept = [bytearray(b"x") * 2**20 for _ in range(950)]
+    open("go", "w")
     while True:
         for block in kept:
             block[::4096] = bytes(256)
@@ -70,7 +72,7 @@ def _notifications(guest):
         cd /sys/fs/cgroup; mkdir leak; cd leak; echo {CGROUP_MIB}M > memory.max
         python3 /root/listener.py &
         sleep 3
-        (echo $BASHPID > cgroup.procs; exec {HOG} --take 2000 --rate 20 > /dev/null) || true
+        (echo $BASHPID > cgroup.procs; exec choom -n 0 -- {HOG} --take 2000 --rate 20 > /dev/null) || true
         wait
     """)
     heard = dict(line.split() for line in output.splitlines() if line.startswith(("events", "pressure")))
@@ -90,11 +92,12 @@ def _delays(guest):
         ("thrashing, pages not locked", UNLOCKED, True),
     ):
         guest.run(f"systemd-run -qdG -u watcher {options} /opt/devwatch/bin/devwatch run --config watch.toml")
-        guest.wait_until("devwatch status --json | grep '\"daemon\": true'")
-        if thrashes:
-            guest.run("systemd-run -qdG -u thrasher python3 thrasher.py")
-            guest.wait_until("rm thrashing")
-        delays = list(map(float, guest.run(f"python3 crosser.py {CROSSINGS}").split()))
-        guest.run("systemctl stop watcher" + " thrasher" * thrashes)
+        guest.run(f"rm -f ready go; python3 crosser.py {CROSSINGS} > delays & echo $! > crosser")
+        guest.wait_until("test -e ready && devwatch status | grep crosser.py")
+        output = guest.run(f"""
+            {"choom -n 0 -- python3 thrasher.py" if thrashes else "touch go; sleep 600"} &
+            tail --pid=$(< crosser) -f /dev/null; kill -KILL $!; systemctl stop watcher; cat delays
+        """)
+        delays = [float(word) for word in output.split("\n")[-CROSSINGS:]]
         for word, summary in (("median", statistics.median), ("worst", max)):
             yield Figure(f"delay in the guest, {word}: {label}", summary(delays), "ms")

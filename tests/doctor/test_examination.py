@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from devwatch.doctor import examination
 from devwatch.doctor.examination import RAM_CLASSES, VRAM_CLASSES, examine, size_class
 from devwatch.doctor.wording import render
 from devwatch.model import Reading
@@ -52,7 +51,7 @@ def test_limits_in_force_are_applied_and_a_bad_one_is_a_problem(root):
 
 def test_dockers_shm_is_too_small(root, monkeypatch):
     shm = SimpleNamespace(read=lambda: Reading("shm", "shm", 64 * MiB, 64 * MiB))
-    monkeypatch.setattr(examination, "find_shm", lambda root: shm)
+    monkeypatch.setattr("devwatch.sources.survey.find_shm", lambda root: shm)
     [problem] = examine(CPU_TORCH, {}, root)["problems"]
     assert "64 MiB" in problem
     assert "--shm-size" in problem
