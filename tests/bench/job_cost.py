@@ -78,10 +78,14 @@ def step_overhead():
 
 
 def hook_cost():
-    script = Path(__file__).with_name("step_hooks.py")
-    first, every = map(float, subprocess.check_output([sys.executable, "-P", script]).split())
+    job = [DEVWATCH, "exec", "--", sys.executable, "-m", "tests.bench.step_hooks"]
+    output = subprocess.check_output(job, cwd=REPOSITORY, stderr=subprocess.DEVNULL)
+    first, every, step, agent, supervisor = map(float, output.split())
     yield Figure("added to the first step, to find the state", first, "ms")
-    yield Figure("added to every step", every, "µs")
+    yield Figure(f"added to every step of {step:.1f} ms", every, "µs")
+    yield Figure("the agent's thread", agent, "% of a core")
+    yield Figure("  together, as a share of the job's time", every / step / 10 + agent, "%", 0.5)
+    yield Figure("the supervisor, beside the job", supervisor, "% of a core")
 
 
 def _turn(trainer):

@@ -1,5 +1,10 @@
-"""A job that prints what the agent adds to its first optimizer step, in ms, and to every one, in µs."""
+"""A job under `exec` that weighs the agent from inside, where no difference between two processes gets in.
 
+It prints the ms added to its first step; the µs added to every step, and a step's ms; and the shares of a core, in
+percent, that the agent's thread and the supervisor take.
+"""
+
+import os
 import statistics
 import sys
 import time
@@ -7,34 +12,37 @@ import timeit
 
 import torch
 
-import devwatch
+from tests.bench.figures import cpu_seconds
 
-CALLS, ROUNDS = 1000, 200
+ROUNDS = 1000
 
-
-class Idle(torch.optim.Optimizer):
-    def step(self):
-        pass
-
-
-def microseconds(optimizer):
-    return timeit.timeit(optimizer.step, number=CALLS, timer=time.thread_time) / CALLS * 1e6
+torch.set_num_threads(1)
+model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)])
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128)
+optimizers = sys.modules["torch.optim.optimizer"]
+tables = [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
 
 
-def cost_of_hooks(optimizer):
-    """With and without them back to back, because the machine's speed drifts."""
-    module = sys.modules["torch.optim.optimizer"]
-    tables = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
-    hooked, hooks = microseconds(optimizer), [table.popitem() for table in tables]
-    bare = microseconds(optimizer)
+def update_seconds():
+    """The hooks run on caches that the passes have just emptied."""
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    return timeit.timeit(optimizer.step, number=1)
+
+
+def cost_of_hooks():
+    hooked, hooks = update_seconds(), [table.popitem() for table in tables]
+    bare = update_seconds()
     for table, hook in zip(tables, hooks, strict=True):
         table.update([hook])
     return hooked - bare
 
 
-if __name__ == "__main__":
-    optimizer = Idle([torch.ones(1)], {})
-    devwatch.attach()
-    first = timeit.timeit(optimizer.step, number=1)
-    every = statistics.median(cost_of_hooks(optimizer) for _ in range(ROUNDS))
-    print(first * 1e3, every)
+def clocks():
+    return time.monotonic(), time.process_time() - time.thread_time(), cpu_seconds(os.getppid())
+
+
+first, before = update_seconds(), clocks()
+every = statistics.median(cost_of_hooks() for _ in range(ROUNDS))
+elapsed, agent, supervisor = (now - then for now, then in zip(clocks(), before, strict=True))
+print(first * 1e3, every * 1e6, elapsed / ROUNDS / 2 * 1e3, 100 * agent / elapsed, 100 * supervisor / elapsed)
