@@ -151,9 +151,8 @@ def _interrupt(old: PoolState) -> PoolState:
 def _run_rules(current: PoolState, now: float, decisions: list[Decision]) -> PoolState:
     pool, timers = current.pool, []
     concerned = [conditions.concerned(watch, pool) for watch in current.watches]
-    suspect = pool.suspect or (
-        _suspect(pool, current.trail) if any(concerned) else None
-    )  # once for all rules
+    # Found once for all rules, since it looks at every job.
+    suspect = pool.suspect or (_suspect(pool, current.trail) if any(concerned) else None)
     for watch, timer, jobs in zip(current.watches, current.timers, concerned, strict=True):
         name = watch.rule.name
         if jobs is None:

@@ -38,9 +38,8 @@ class Pace(NamedTuple):
     gap: float  # until the next sample
     glance_gap: float
     floors: Mapping[tuple[str, str], Floor]  # by kind and pool, of those to glance at
-    is_pressing: (
-        bool  # a pool has just reached a new low near a line, so who is taking it must be known quickly
-    )
+    # A pool has just reached a new low near a line, so who is taking it must be known quickly.
+    is_pressing: bool
 
 
 def pace(state: State, now: float, interval: float) -> Pace:
@@ -48,11 +47,8 @@ def pace(state: State, now: float, interval: float) -> Pace:
     for key, current in state.items():
         if current.seen != now:
             continue
-        pool, points, distance = (
-            current.pool,
-            current.trend.points,
-            _distance_to_next_line(current, now + interval),
-        )
+        pool, points = current.pool, current.trend.points
+        distance = _distance_to_next_line(current, now + interval)
         has_new_low = len(points) > 1 and now - points[-1].time < PRESSING_SECONDS
         is_pressing |= has_new_low and distance < max(current.falling * NEAR_SECONDS, pool.total * NEAR_SHARE)
         gap, needed = min(gap, _until_a_rule_is_due(current, now)), _gap(current, distance)

@@ -25,9 +25,8 @@ class KeptFiles(ShortFiles):
         if path in self._descriptors:
             with contextlib.suppress(OSError):
                 return from_start(self._descriptors[path])
-            os.close(
-                self._descriptors.pop(path)
-            )  # its cgroup or process is gone, and another may have the name
+            # Its cgroup or process is gone, and another may have the name.
+            os.close(self._descriptors.pop(path))
         if len(self._descriptors) >= MOST_KEPT:
             return super().read(path)
         self._descriptors[path] = os.open(path, os.O_RDONLY)
