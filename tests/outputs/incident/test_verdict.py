@@ -98,6 +98,13 @@ def test_a_leak_that_begins_late_is_no_spike():
     assert verdict_on(run.stop()).kind == "leak"
 
 
+@pytest.mark.parametrize("gap", [0.02, 0.1])
+@pytest.mark.parametrize(("seconds", "kind"), [(0.8, "spike"), (1.8, "leak"), (2.2, "leak"), (5, "leak")])
+def test_an_even_climb_is_timed_whole(seconds, kind, gap):
+    run = Simulation().run(seconds, lambda t: min(1, t / seconds) * 15.9 * GiB, gap=gap, stepping=False)
+    assert verdict_on(run.exit(-9, oom_kill_ago=0)).cause.kind == kind
+
+
 def test_growing_workers_are_not_the_trainers_leak():
     run = Simulation().run(999, 8 * GiB, worker=lambda t: t * 50 * MiB, until=SLOW)
     verdict = verdict_on(run.stop())

@@ -37,6 +37,7 @@ def rise_of(points: Sequence[Point], always_brief: float = SHORTEST_CLIMB_SECOND
         return Rise("steady", points[0], peak)  # a saw-tooth, which has been this high before
     # Timed from the first point seen to be rising: the gap before it may have been calm.
     seconds = next(time for time, size in points[foot + 1 :] if size >= top) - points[foot + 1][0]
+    seconds += _lead_in(points[: foot + 1], seconds, top - points[foot][1])
     brief = max(always_brief, min((peak[0] - points[0][0]) * JUMP_SHARE, LONGEST_JUMP_SECONDS))
     if seconds < brief and not _climbed_before(points[: foot + 1], height):
         return Rise("jump", points[foot], peak)
@@ -61,6 +62,14 @@ def _usual_level(points: Sequence[Point]) -> int:
 
 def _last_at_or_below(points: Sequence[Point], level: float) -> int:
     return next(index for index in reversed(range(len(points))) if points[index][1] <= level)
+
+
+def _lead_in(points: Sequence[Point], seconds: float, amount: float) -> float:
+    """For how long before its foot a rise was under way. An even climb is half done at its usual level."""
+    end, level = points[-1]
+    time, size = next((point for point in reversed(points) if point[0] <= end - seconds), points[0])
+    was_half_as_fast = (level - size) * seconds >= amount * (end - time) / 2
+    return min(seconds, end - time) if was_half_as_fast else 0.0
 
 
 def _climbed_before(points: Sequence[Point], height: int) -> bool:
