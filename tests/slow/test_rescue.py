@@ -35,6 +35,7 @@ def last_save(stopped):
     saved = stopped.events("checkpoint_saved")[-1]
     assert saved["exact"], saved
     assert load(saved["path"])["step"] == saved["step"]
+    print(f"\nsaved {saved['bytes'] / 2**20:.0f} MiB in {saved['seconds']} s")
     return saved["step"], Path(saved["path"])
 
 
