@@ -30,7 +30,7 @@ def measure():
                 f"fastest leak saved, {place}: devwatch",
                 ours,
                 "MiB/s",
-                at_least=min(2 * best_peer, full_speed),
+                at_least=min(2 * best_peer, full_speed) or full_speed,  # twice nothing is no target
             )
 
 
