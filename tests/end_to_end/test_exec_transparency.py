@@ -150,7 +150,7 @@ def test_ctrl_c_arrives_once_and_ends_a_shell_loop(terminal, tmp_path):
         """
         import time
         try:
-            print("waiting")
+            print("wait" + "ing")  # the traceback may quote this line
             time.sleep(600)
         finally:
             time.sleep(0.5)

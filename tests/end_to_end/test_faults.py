@@ -31,6 +31,13 @@ def holdings(pid):
     return tuple(map(min, zip(*looks, strict=True)))
 
 
+def settled_holdings(pid):
+    """The first sample, which comes after the start is logged, opens the kernel files that stay open."""
+    wait_until(lambda: any(file.path.endswith("/meminfo") for file in psutil.Process(pid).open_files()))
+    wait_until(lambda: holdings(pid) == holdings(pid))
+    return holdings(pid)
+
+
 def assert_back_to(before, pid):
     wait_until(
         lambda: all(map(operator.le, holdings(pid), before)), lambda: f"{holdings(pid)} to be {before} again"
@@ -49,7 +56,7 @@ class Watch:
         self.configure("")
         self.daemon = self._devwatch("run", "--config", self._path, *flags, **options)
         self.daemon.wait_for("job_started")
-        self._before = holdings(self.daemon.pid)
+        self._before = settled_holdings(self.daemon.pid)
         return self.daemon
 
     def configure(self, rules):
@@ -190,7 +197,7 @@ def test_a_healthy_job_that_forks_without_pause_leaves_exec_no_orphans(devwatch,
     )
     run = devwatch("exec", "--", "sh", "-c", script)
     run.wait_for("job_started")
-    before = holdings(run.pid)
+    before = settled_holdings(run.pid)
     (tmp_path / "go").touch()
     run.wait_for_output("done")
     assert_back_to(before, run.pid)
