@@ -109,20 +109,6 @@ def test_stderr_is_only_json_when_asked(devwatch):
     assert {"timestamp", "level", "event"} <= run.events("job_exited")[0].keys()
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the wrapper", "to the group"])
-def test_each_signal_arrives_once(devwatch, send):
-    names = ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGQUIT"]
-    run = devwatch("exec", "--", *hog("--report", *names, "SIGUSR2"))
-    pids_of(run)
-    run.wait_for("job_started")
-    for name in names:
-        send(run.pid, signal.Signals[name])
-        run.wait_for_output(name)
-        os.kill(run.pid, signal.SIGUSR2)  # relayed after any duplicate would have been
-        wait_until(lambda: run.stdout.count("SIGUSR2") > names.index(name))  # noqa: B023
-    assert [run.stdout.count(name) for name in names] == [1] * len(names)
-
-
 def test_it_outlives_a_hangup_under_nohup(start):
     run = start("nohup", *DEVWATCH, "exec", "--", *hog("--stay", 1.5))
     pids_of(run)

@@ -2,26 +2,22 @@
 
 A signal to the wrapper alone (`kill PID`, `docker stop`) must be forwarded. One to the whole process group or
 cgroup (Ctrl-C, systemd, Slurm) has reached the job already, and a second would interrupt its clean-up.
-Nothing in a signal tells the two apart, so a witness does: an idle `cat` beside us, which dies of the
-second kind only.
+Nothing in a signal tells the two apart, so a witness does, which gets only the second kind.
 """
 
 import contextlib
 import os
 import queue
-import resource
 import signal
 import subprocess
-import sys
 import threading
+import time
 from collections.abc import Callable
 
-from devwatch.sources.kernel_files import stat_fields
+from devwatch.jobs.witness import Witness
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 RELAYED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-WITNESS_SECONDS = 0.05  # systemd signals the main process first, and then the rest
-MOST_WAITS = 40
 
 
 class SignalRelay:
@@ -29,8 +25,8 @@ class SignalRelay:
         self.job: subprocess.Popen[bytes] | None = None
         self.interrupted = False  # someone wants the run to end, so it must not be restarted
         self.before_sigterm: Callable[[], None] = lambda: None  # may block; not run for a group's signal
-        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._witness: subprocess.Popen[bytes] | None = None
+        self._received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
+        self._witness: Witness | None = None
         for number in RELAYED:
             if signal.getsignal(number) != signal.SIG_IGN:  # what nohup ignores, the job inherits ignored
                 signal.signal(number, self._receive)
@@ -39,22 +35,21 @@ class SignalRelay:
         """Signals that came before the job are passed on now."""
         first, self.job = self.job is None, job
         if first:
-            self._witness = _start_witness()
+            self._witness = Witness(RELAYED)
             threading.Thread(target=self._relay_forever, name="devwatch-relay", daemon=True).start()
 
     def close(self) -> None:
-        if witness := self._witness:
-            witness.kill()
-            witness.wait()
+        if self._witness:
+            self._witness.close()
 
     def _receive(self, number: int, _frame: object) -> None:
         self.interrupted |= number in ENDING
-        self._received.put(number)
+        self._received.put((number, time.monotonic()))
 
     def _relay_forever(self) -> None:
         while True:
-            number = self._received.get()
-            if not self._reached_job(number):
+            number, when = self._received.get()
+            if not self._reached_job(number, when):
                 threading.Thread(target=self._forward, args=(number,), daemon=True).start()
 
     def _forward(self, number: int) -> None:
@@ -64,37 +59,10 @@ class SignalRelay:
         if self.job is not None:
             self.job.send_signal(number)  # safe from reuse: a child's PID is its own until we collect it
 
-    def _reached_job(self, number: int) -> bool:
-        if self._witness is None or self.job is None:
+    def _reached_job(self, number: int, when: float) -> bool:
+        if not (self._witness and self.job and self._witness.also_got(number, when)):
             return False
-        if (fate := _fate_of(self._witness)) is None:
-            return False
-        if self._witness.stdin:
-            self._witness.stdin.close()
-        self._witness = _start_witness()
         try:
-            return fate == -number and os.getpgid(self.job.pid) == os.getpgrp()
+            return os.getpgid(self.job.pid) == os.getpgrp()
         except ProcessLookupError:
             return True
-
-
-def _fate_of(witness: subprocess.Popen[bytes]) -> int | None:
-    """On a busy machine a signalled witness waits its turn to die, and meanwhile is no longer asleep."""
-    for _ in range(MOST_WAITS):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return witness.wait(WITNESS_SECONDS)
-        if stat_fields(witness.pid)[:1] in ([b"S"], []):
-            break
-    return None
-
-
-def _start_witness() -> subprocess.Popen[bytes] | None:
-    """It ends by itself when we do, since its input closes."""
-    quiet = subprocess.DEVNULL
-    try:
-        witness = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd="/")
-        if sys.platform == "linux":
-            resource.prlimit(witness.pid, resource.RLIMIT_CORE, (0, 0))  # Ctrl-\ would leave a core
-    except OSError:
-        return None
-    return witness
