@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of Pythons. Each module is compiled when it is first used, and only then.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint test-system test-slow test-gpu bench
+.PHONY: setup demo test lint compile-torch test-system test-slow test-gpu bench
 
 setup: .venv/installed
 
@@ -16,8 +16,9 @@ setup: .venv/installed
 demo: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
-test: lint
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not alone"
+test: setup
+	$(MAKE) --jobs 2 lint compile-torch
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not alone and not slow"
 	$(BIN)/pytest -m alone
 
 lint: setup
@@ -26,11 +27,16 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Once, beside the linters, instead of in every worker at the same time.
+compile-torch: setup
+	$(BIN)/python -c "import lightning, torch._dynamo, torch.distributed.fsdp, transformers.trainer"
+
 test-system: setup
 	$(BIN)/pytest tests/system
 
 test-slow: setup
 	$(BIN)/pytest tests/slow
+	$(BIN)/pytest -m slow
 
 test-gpu: setup
 	$(BIN)/pytest tests/gpu
