@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devwatch import protocol
-from devwatch.jobs.peers import Hello, Peer
+from devwatch.ipc.peers import Hello, Peer
 
 KEYS = st.sampled_from(
     ["id", "steps", "state_bytes", "devices", "outcome", "detail", "event", "fields", "level"]

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from devwatch.actions import notify
-from devwatch.actions.situation import Situation
+from devwatch.actions.context import ActionContext
 from devwatch.config import loading
 from devwatch.config.addresses import SecretUrl
 from devwatch.config.schema import Notify
@@ -22,8 +22,8 @@ def post(monkeypatch):
     def post(pid, at, outcome="done"):
         monkeypatch.setattr(notify.time, "monotonic", lambda: at)
         monkeypatch.setattr(notify, "_deliver", lambda order: post.sent.append(order) or Result(outcome))
-        situation = Situation(print, {"rule": "low", "job": "train.py", "pid": pid})
-        return anyio.run(notifications.send, Notify(url=SecretUrl(URL)), situation).outcome
+        context = ActionContext(print, {"rule": "low", "job": "train.py", "pid": pid})
+        return anyio.run(notifications.send, Notify(url=SecretUrl(URL)), context).outcome
 
     post.sent = []
     return post

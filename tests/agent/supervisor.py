@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from devwatch import protocol
-from devwatch.jobs.environment import job_environment
+from devwatch.launcher.environment import job_environment
 from tests.support import wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -7,7 +7,7 @@ import anyio
 import psutil
 
 from devwatch.config.loading import load
-from devwatch.jobs.found_jobs import FoundJobs
+from devwatch.processes.found_jobs import FoundJobs
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.sampler import Sampler

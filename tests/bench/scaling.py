@@ -7,9 +7,9 @@ import time
 import anyio
 
 from devwatch.config.loading import parse
-from devwatch.jobs.table import ProcessTable
 from devwatch.model import Job, Reading, Sample
 from devwatch.policy import engine, pacing
+from devwatch.processes.table import ProcessTable
 from devwatch.sources.job import TreeMemory
 from tests.bench.figures import Figure, running
 from tests.support import GiB

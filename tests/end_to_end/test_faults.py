@@ -291,7 +291,7 @@ def test_a_reused_pid_is_not_signalled(tmp_path):
     """In a PID namespace of its own, where the next PID can be chosen."""
     source = """
         import signal, subprocess, time, psutil
-        from devwatch.jobs.processes import send_signal
+        from devwatch.processes.process import send_signal
         first = subprocess.Popen(["sleep", "600"])
         known = psutil.Process(first.pid)
         first.kill(), first.wait(), time.sleep(0.05)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from devwatch.outputs.incident import record
-from devwatch.outputs.incident.verdict import judge
+from devwatch.incidents import record
+from devwatch.incidents.verdict import judge
 from tests.stand_ins import gpu_uuid
 from tests.support import DEVWATCH, REPOSITORY, GiB, wait_until, write
 

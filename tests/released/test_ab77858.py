@@ -14,8 +14,8 @@ import pytest
 
 from devwatch.cli import main
 from devwatch.config import loading, writing
-from devwatch.outputs.incident import record
-from devwatch.outputs.incident.verdict import judge
+from devwatch.incidents import record
+from devwatch.incidents.verdict import judge
 from tests.released import interface
 from tests.support import REPOSITORY, wait_until, write
 from tests.support.jobs import hog, pids_of, selecting, unique_name

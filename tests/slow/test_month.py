@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from tests.outputs.incident.month import run_a_month
+from tests.incidents.month import run_a_month
 from tests.support import MiB
 
 

@@ -4,8 +4,8 @@ import json
 import re
 import subprocess
 
-from devwatch.outputs.incident import report
-from tests.outputs.incident.test_report import hostile_run
+from devwatch.incidents import report
+from tests.incidents.test_report import hostile_run
 
 # The page allows no script, so a second page frames it and measures what was laid out.
 INSPECTOR = """

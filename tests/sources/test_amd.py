@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from devwatch.sources.backends import BACKENDS
-from devwatch.sources.devices import DeviceReader, read_devices_once
+from devwatch.sources.gpu.backends import BACKENDS
+from devwatch.sources.gpu.devices import DeviceReader, read_devices_once
 from tests.stand_ins import sysfs
 from tests.stand_ins.sysfs import amd_memory
 from tests.support import GiB, MiB

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from devwatch.sources import apple
 from devwatch.sources import mach as mach_source
+from devwatch.sources.gpu import apple
 from devwatch.sources.host import Host
 from devwatch.sources.kernel_files import ROOT
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from devwatch.model import Reading
-from devwatch.sources import devices, probe
-from devwatch.sources.backends import BACKENDS, unidentified
-from devwatch.sources.devices import DeviceReader, carry_over, read_devices_once
+from devwatch.sources.gpu import devices, probe
+from devwatch.sources.gpu.backends import BACKENDS, unidentified
+from devwatch.sources.gpu.devices import DeviceReader, carry_over, read_devices_once
 from devwatch.sources.kernel_files import ROOT
 from tests.stand_ins import NVML_DRIVER_MISMATCH, NVML_GPU_IS_LOST, gpu_uuid
 from tests.support import GiB, is_alive, wait_until
@@ -19,7 +19,7 @@ pytest_plugins = ["tests.stand_ins.fixtures"]
 
 def probes():
     running = filter(lambda child: is_alive(child.pid), psutil.Process().children())
-    return [child for child in running if "devwatch.sources.probe_main" in child.cmdline()]
+    return [child for child in running if "devwatch.sources.gpu.probe_main" in child.cmdline()]
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_a_single_reading_gives_up_on_a_driver_that_hangs_as_it_starts(nvml, mon
 def test_a_probe_that_hangs_with_no_parent_to_kill_it_ends_itself(nvml, start, tmp_path):
     nvml.set(".", fault="hang")
     (tmp_path / "question").write_text("null\n")
-    program = "from devwatch.sources import probe_main as p; p.ORPHAN_SECONDS = 1; p.main('cuda', '/')"
+    program = "from devwatch.sources.gpu import probe_main as p; p.ORPHAN_SECONDS = 1; p.main('cuda', '/')"
     with (tmp_path / "question").open() as question:
         assert start(sys.executable, "-c", program, stdin=question).wait() == -signal.SIGALRM
 

@@ -1,4 +1,4 @@
-from devwatch.sources import drm
+from devwatch.sources.gpu import drm
 from tests.stand_ins import sysfs
 from tests.support import MiB
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devwatch.sources.devices import read_devices_once
+from devwatch.sources.gpu.devices import read_devices_once
 from tests.stand_ins import LEVEL_ZERO_DEVICE_LOST, sysfs
 from tests.support import GiB, MiB
 

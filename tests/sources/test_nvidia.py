@@ -2,7 +2,7 @@
 
 import pytest
 
-from devwatch.sources.devices import read_devices_once
+from devwatch.sources.gpu.devices import read_devices_once
 from devwatch.sources.host import Host
 from tests.stand_ins import NVML_DRIVER_MISMATCH, NVML_GPU_IS_LOST, gpu_uuid, sysfs
 from tests.support import GiB, MiB

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devwatch.model import Reading
-from devwatch.sources.backends import unidentified
-from devwatch.sources.visibility import VARIABLES, match, visible
+from devwatch.sources.gpu.backends import unidentified
+from devwatch.sources.gpu.visibility import VARIABLES, match, visible
 
 CUDA = [Reading(f"cuda:{n}", f"GPU-{uuid}", name="H100") for n, uuid in enumerate(["aa1", "aa2", "bb3"])]
 MIG = [CUDA[0], Reading("cuda:1.0", "MIG-c1"), Reading("cuda:1.1", "MIG-c2")]

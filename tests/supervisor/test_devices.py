@@ -84,7 +84,7 @@ def test_the_reading_process_loads_no_vendors_library(nvml):
     program = """if True:
         import sys
         import devwatch.supervisor.devices
-        from devwatch.sources.devices import read_devices_once
+        from devwatch.sources.gpu.devices import read_devices_once
         assert read_devices_once()[0].free
         print({"torch", "pynvml"} & set(sys.modules), "libnvidia" in open("/proc/self/maps").read())
     """

@@ -6,9 +6,9 @@ import time
 import anyio
 import psutil
 
-from devwatch.jobs.live import LiveJob
-from devwatch.jobs.table import ProcessTable
-from devwatch.jobs.tree import Tree
+from devwatch.processes.job import LiveJob
+from devwatch.processes.table import ProcessTable
+from devwatch.processes.tree import Tree
 from devwatch.sources import job as job_source
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.sampler import Sampler

@@ -1,4 +1,4 @@
-"""Real accounts under real systemd: the service's default rules across users, and a user's own unit."""
+"""Real quotas under real systemd: the service's default rules across users, and a user's own unit."""
 
 import json
 

@@ -5,6 +5,14 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable
 
+_SIZES = frozenset(
+    {"total", "free", "used", "usable", "limit", "bytes", "reclaimable", "allocated", "reserved"}
+)
+
+
+def is_size(field: str) -> bool:
+    return field in _SIZES or field.endswith("_bytes")
+
 
 def format_bytes(amount: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -10,26 +10,26 @@ from devwatch.config import schema
 from devwatch.model import Result
 
 
-class Aim(Enum):
-    NO_JOB = auto()  # perform(action, situation), once
-    EVERY_JOB = auto()  # perform(action, situation, job), for each job that the rule concerns
+class Target(Enum):
+    NO_JOB = auto()  # perform(action, context), once
+    EVERY_JOB = auto()  # perform(action, context, job), for each job that the rule concerns
     CULPRIT = auto()  # the same, for the culprit. With none: every job, unless the action ends jobs
 
 
-class Deed(NamedTuple):
+class ActionSpec(NamedTuple):
     perform: Callable[..., Awaitable[Result]]
-    aim: Aim
+    aim: Target
     aside: bool = False  # nothing waits for it
 
 
-DEEDS: dict[type[Any], Deed] = {
-    schema.Log: Deed(log.log, Aim.NO_JOB),
-    schema.Synchronize: Deed(once(caches.synchronize), Aim.EVERY_JOB),
-    schema.EmptyCache: Deed(once(caches.empty_cache), Aim.EVERY_JOB),
-    schema.Checkpoint: Deed(once(checkpoint.checkpoint), Aim.CULPRIT),
-    schema.Signal: Deed(once(signalling.send), Aim.CULPRIT),
-    schema.Stop: Deed(ending.stop, Aim.CULPRIT),
-    schema.Kill: Deed(ending.kill, Aim.CULPRIT),
-    schema.Command: Deed(command.run, Aim.NO_JOB),
-    schema.Notify: Deed(notify.Notifications().send, Aim.NO_JOB, aside=True),
+ACTION_SPECS: dict[type[Any], ActionSpec] = {
+    schema.Log: ActionSpec(log.log, Target.NO_JOB),
+    schema.Synchronize: ActionSpec(once(caches.synchronize), Target.EVERY_JOB),
+    schema.EmptyCache: ActionSpec(once(caches.empty_cache), Target.EVERY_JOB),
+    schema.Checkpoint: ActionSpec(once(checkpoint.checkpoint), Target.CULPRIT),
+    schema.Signal: ActionSpec(once(signalling.send), Target.CULPRIT),
+    schema.Stop: ActionSpec(ending.stop, Target.CULPRIT),
+    schema.Kill: ActionSpec(ending.kill, Target.CULPRIT),
+    schema.Command: ActionSpec(command.run, Target.NO_JOB),
+    schema.Notify: ActionSpec(notify.Notifications().send, Target.NO_JOB, aside=True),
 }

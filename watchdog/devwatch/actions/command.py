@@ -7,7 +7,7 @@ import subprocess
 
 import anyio
 
-from devwatch.actions.situation import Situation
+from devwatch.actions.context import ActionContext
 from devwatch.config.schema import Command
 from devwatch.model import Result
 from devwatch.sources.kernel_files import read_optional
@@ -20,10 +20,10 @@ _OURS_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM
 _UNPROTECTED = ("/bin/sh", "-c", 'echo 0 > /proc/self/oom_score_adj; exec "$@"', "hook")
 
 
-async def run(action: Command, situation: Situation) -> Result:
+async def run(action: Command, context: ActionContext) -> Result:
     environ = {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
     environ |= {
-        f"DEVWATCH_{key.upper()}": str(fact) for key, fact in situation.facts.items() if fact is not None
+        f"DEVWATCH_{key.upper()}": str(fact) for key, fact in context.facts.items() if fact is not None
     }
     protected = read_optional("/proc/self/oom_score_adj").startswith(b"-")
     argv = (*_UNPROTECTED, *action.argv) if protected else action.argv

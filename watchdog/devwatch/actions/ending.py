@@ -7,21 +7,21 @@ import anyio
 import psutil
 from anyio.abc import TaskGroup
 
+from devwatch.actions.context import ActionContext
 from devwatch.actions.pausing import restrain_workers
-from devwatch.actions.situation import Situation
 from devwatch.config.schema import Kill, Stop
-from devwatch.jobs import roles
-from devwatch.jobs.live import LiveJob
-from devwatch.jobs.tree import signal_all, wait_for_exit
 from devwatch.model import Result
+from devwatch.processes import roles
+from devwatch.processes.job import LiveJob
+from devwatch.processes.tree import signal_all, wait_for_exit
 
 EXIT_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
 ASSUMED_HANDLER_SECONDS = 2.5  # how long a script's own save is taken to need
 
 
-async def refusal(situation: Situation, job: LiveJob, *, urgent: bool = False) -> str | None:
+async def refusal(context: ActionContext, job: LiveJob, *, urgent: bool = False) -> str | None:
     """Why the job may not be ended. The caller must act on None before it next awaits."""
-    objection = await situation.objection(job, urgent) if job.may_signal else None
+    objection = await context.objection(job, urgent) if job.may_signal else None
     return objection if job.may_signal else job.no_signal_reason
 
 
@@ -32,15 +32,15 @@ def note_ending_signal(job: LiveJob) -> None:
         job.wrapper.channel.send("signalled")
 
 
-async def stop(action: Stop, situation: Situation, job: LiveJob) -> Result:
-    if job in situation.unsaved:
+async def stop(action: Stop, context: ActionContext, job: LiveJob) -> Result:
+    if job in context.unsaved:
         return Result("skipped", "the checkpoint failed, so the job runs on for as long as it can")
-    if reason := await refusal(situation, job):
+    if reason := await refusal(context, job):
         return Result("skipped", reason)
-    return await terminate(situation, job, action.grace)
+    return await terminate(context, job, action.grace)
 
 
-async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
+async def terminate(context: ActionContext, job: LiveJob, grace: float) -> Result:
     if job.ending:
         return Result("skipped", "the job is being ended already")
     job.ending = "stop"
@@ -53,7 +53,7 @@ async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
         async with anyio.create_task_group() as tasks:
             with anyio.move_on_after(grace) as waiting:
                 savers = (
-                    list(job.tree.members.values()) if wrapper_says else _send_sigterm(situation, job, tasks)
+                    list(job.tree.members.values()) if wrapper_says else _send_sigterm(context, job, tasks)
                 )
                 await wait_for_exit(savers)
             result = await _kill_tree(job)
@@ -66,8 +66,8 @@ async def terminate(situation: Situation, job: LiveJob, grace: float) -> Result:
     return result
 
 
-async def kill(_action: Kill, situation: Situation, job: LiveJob) -> Result:
-    if reason := await refusal(situation, job, urgent=True):
+async def kill(_action: Kill, context: ActionContext, job: LiveJob) -> Result:
+    if reason := await refusal(context, job, urgent=True):
         return Result("skipped", reason)
     job.ending = "kill"
     try:
@@ -77,13 +77,13 @@ async def kill(_action: Kill, situation: Situation, job: LiveJob) -> Result:
         job.ending = None
 
 
-def _send_sigterm(situation: Situation, job: LiveJob, tasks: TaskGroup) -> list[psutil.Process]:
+def _send_sigterm(context: ActionContext, job: LiveJob, tasks: TaskGroup) -> list[psutil.Process]:
     """Returns whom to wait for. Roles are settled first: the tree falls apart as its shells die."""
     targets, savers = roles.to_terminate(job), roles.savers(job)
     workers = [worker for worker in roles.loader_workers(job) if worker not in targets]
     signal_all(targets, signal.SIGTERM)
     signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
-    tasks.start_soon(restrain_workers, situation, job, workers, ASSUMED_HANDLER_SECONDS, savers)
+    tasks.start_soon(restrain_workers, context, job, workers, ASSUMED_HANDLER_SECONDS, savers)
     return [*targets, *savers]
 
 

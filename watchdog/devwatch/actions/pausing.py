@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import anyio
 import psutil
 
-from devwatch.actions.situation import Situation
-from devwatch.jobs.live import LiveJob
-from devwatch.jobs.tree import signal_all
+from devwatch.actions.context import ActionContext
+from devwatch.processes.job import LiveJob
+from devwatch.processes.tree import signal_all
 
 SPENDABLE_SHARE = 1 / 4  # of the room that was left at the start
 SAFETY_FACTOR = 2.0
@@ -20,7 +20,7 @@ STARVED_SECONDS, FEEDING_SECONDS, BETWEEN_FEEDS_SECONDS = 3.0, 0.02, 0.25
 
 
 async def restrain_workers(
-    situation: Situation,
+    context: ActionContext,
     job: LiveJob,
     workers: Sequence[psutil.Process],
     needed: float,
@@ -30,14 +30,14 @@ async def restrain_workers(
 
     `needed` is how long the save should take. `fed` are trainers that may still need a batch to get to theirs.
     """
-    at_start = situation.room()
+    at_start = context.room()
     if at_start is None or not workers or not job.may_signal:
         return
-    if situation.seconds_left is None or situation.seconds_left > needed * SAFETY_FACTOR:
-        while (situation.room() or 0) > at_start * (1 - SPENDABLE_SHARE):  # noqa: ASYNC110
+    if context.seconds_left is None or context.seconds_left > needed * SAFETY_FACTOR:
+        while (context.room() or 0) > at_start * (1 - SPENDABLE_SHARE):  # noqa: ASYNC110
             await anyio.sleep(POLL_SECONDS)
     with contextlib.suppress(OSError), _paused(workers):
-        situation.emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
+        context.emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
         await (_feed_when_starved(fed, workers) if fed else anyio.sleep_forever())
 
 

@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from devwatch.sources.visibility import variables_in
+from devwatch.sources.gpu.visibility import variables_in
 
 OBSERVE_SECONDS = 1.0
 

@@ -13,10 +13,10 @@ from devwatch import limits
 from devwatch.config import options
 from devwatch.config.units import parse_size
 from devwatch.errors import UserError, located
-from devwatch.jobs.environment import job_environment
-from devwatch.jobs.launching import Launch, end_as
-from devwatch.jobs.listening import private_socket
-from devwatch.jobs.run_folder import RunFolder
+from devwatch.ipc.listening import private_socket
+from devwatch.launcher.environment import job_environment
+from devwatch.launcher.launching import Launch, end_as
+from devwatch.launcher.run_folder import RunFolder
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.sources.cgroup import read_cgroup
 from devwatch.sources.host import Host

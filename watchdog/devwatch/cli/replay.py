@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from devwatch.config import loading
-from devwatch.outputs.incident import record
-from devwatch.outputs.incident.record import Record
-from devwatch.outputs.incident.replay import Change, Replay, replay
+from devwatch.incidents import record
+from devwatch.incidents.record import Record
+from devwatch.incidents.replay import Change, Replay, replay
 from devwatch.text import format_bytes, format_seconds, printable
 
 

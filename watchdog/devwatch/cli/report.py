@@ -6,8 +6,8 @@ from pathlib import Path
 
 from devwatch.config import options
 from devwatch.errors import UserError
-from devwatch.outputs.incident import record, report
-from devwatch.outputs.incident.storage import REPORT_NAME
+from devwatch.incidents import record, report
+from devwatch.incidents.storage import REPORT_NAME
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.text import printable
 

@@ -19,9 +19,9 @@ from rich.live import Live
 from devwatch import limits
 from devwatch.config import settings as configuration
 from devwatch.config.schema import Config
-from devwatch.jobs.client import ask_daemon
+from devwatch.ipc.client import ask_daemon
 from devwatch.outputs.top import Top
-from devwatch.supervisor.onlooker import Onlooker
+from devwatch.supervisor.observer import Observer
 from devwatch.threads import off_loop
 
 SHORTEST_INTERVAL = 0.2  # the daemon limits how often one user may ask
@@ -47,7 +47,7 @@ class _Frames:
     ) -> None:
         self._tasks, self._console, self._config, self._fractions = tasks, console, config, fractions
         self._top = Top(unicode=not console.options.ascii_only)
-        self._own: tuple[Onlooker, anyio.CancelScope] | None = None
+        self._own: tuple[Observer, anyio.CancelScope] | None = None
 
     async def next(self, height: int) -> RenderableType:
         board = await off_loop(ask_daemon)
@@ -63,8 +63,8 @@ class _Frames:
 
     async def _look(self) -> dict[str, Any]:
         if self._own is None:
-            onlooker = Onlooker(self._config, self._fractions)
-            self._own = onlooker, await self._tasks.start(onlooker.run)
+            observer = Observer(self._config, self._fractions)
+            self._own = observer, await self._tasks.start(observer.run)
         return self._own[0].view()
 
 

@@ -118,5 +118,6 @@ def _merge_rules(built_in: list[dict[str, Any]], own: list[dict[str, Any]]) -> l
                 hint = suggest(name, (rule["name"] for rule in built_in))
                 raise ValueError(f'a new rule needs "watch", and no default rule has this name; {hint}')
         seen.add(name)
-        rules[name] = rules.get(name, {}) | rule
+        # Whoever overrides a rule expects it to act at its threshold, unless they say otherwise.
+        rules[name] = rules.get(name, {}) | {"postpone_stop": False} | rule
     return [rule for rule in rules.values() if rule.get("enabled", True)]

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from devwatch.config.addresses import ListenAddress, SecretUrl
 from devwatch.config.units import Percent, Seconds
-from devwatch.config.values import Line, Pattern, SignalName, Sources
+from devwatch.config.values import Pattern, SignalName, Sources, Threshold
 from devwatch.text import suggest
 
 Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
@@ -74,8 +74,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     enabled: bool = True
     watch: Sources | None = None
     jobs: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None  # names of [[job]] tables
-    free_below: Line | None = None
-    used_above: Line | None = None
+    free_below: Threshold | None = None
+    used_above: Threshold | None = None
     over_limit: bool = False
     job_over_limit: bool = False
     pressure_above: Percent | None = None
@@ -84,9 +84,12 @@ class Rule(Struct, frozen=True, kw_only=True):
     while_training: bool = False  # only jobs that have taken an optimizer step
     on_signal: SignalName | None = None
     count_reclaimable: bool = False
+    postpone_stop: bool = (
+        False  # `stop` waits for the last safe moment, unless a SIGTERM handler needs the time
+    )
     hold: Seconds = field(name="for", default=Seconds(0))
     cooldown: Seconds = Seconds(60)
-    clear_above: Line | None = None
+    clear_above: Threshold | None = None
     actions: tuple[Action, ...] = (Log(),)
 
     @property

@@ -42,7 +42,7 @@ class _OneOrMore:
         return hash(self._items)
 
 
-class Line(_OneOrMore):
+class Threshold(_OneOrMore):
     """A threshold: sizes or shares of the pool, each of which must be passed."""
 
     @staticmethod

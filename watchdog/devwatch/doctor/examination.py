@@ -9,8 +9,8 @@ from typing import Any
 from devwatch import limits
 from devwatch.errors import UserError
 from devwatch.model import Reading
-from devwatch.sources import visibility
-from devwatch.sources.backends import BACKENDS
+from devwatch.sources.gpu import visibility
+from devwatch.sources.gpu.backends import BACKENDS
 from devwatch.sources.kernel_files import ROOT
 from devwatch.sources.survey import read_every_pool
 

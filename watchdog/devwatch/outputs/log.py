@@ -9,9 +9,8 @@ from typing import Any
 
 from devwatch.config.schema import Config
 from devwatch.model import Event, Level
-from devwatch.outputs.views import is_size
-from devwatch.outputs.writer import STDERR, Writer, write_all
-from devwatch.text import format_bytes, format_seconds, printable
+from devwatch.text import format_bytes, format_seconds, is_size, printable
+from devwatch.writer import STDERR, Writer, write_all
 
 # structlog loads rich, if it can, for tracebacks that devwatch never prints: 60 ms and 5 MiB.
 _hide_rich = "rich" not in sys.modules

@@ -8,9 +8,6 @@ from typing import Any
 from devwatch import limits
 from devwatch.model import Job, Reading
 
-_SIZES = frozenset(
-    {"total", "free", "used", "usable", "limit", "bytes", "reclaimable", "allocated", "reserved"}
-)
 _ACTIVITIES = {"checkpoint": "saving", "stop": "stopping", "kill": "killing"}
 
 
@@ -40,10 +37,6 @@ def reading_view(
 def job_view(job: Job, readings: Sequence[Reading], *, may_signal: bool) -> dict[str, Any]:
     use = {reading.source: job.use[reading.pool] for reading in readings if reading.pool in job.use}
     return {"name": job.name, "pid": job.pid, "may_signal": may_signal, "use": use}
-
-
-def is_size(field: str) -> bool:
-    return field in _SIZES or field.endswith("_bytes")
 
 
 def job_label(job: Mapping[str, Any]) -> str:

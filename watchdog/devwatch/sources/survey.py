@@ -6,7 +6,7 @@ from pathlib import Path
 
 from devwatch.model import Reading
 from devwatch.sources.cgroup import read_cgroup
-from devwatch.sources.devices import read_devices_once
+from devwatch.sources.gpu.devices import read_devices_once
 from devwatch.sources.host import Host
 from devwatch.sources.shm import find_shm
 

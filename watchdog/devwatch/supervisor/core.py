@@ -10,12 +10,12 @@ from anyio.abc import TaskGroup
 
 from devwatch.config.schema import Config
 from devwatch.config.settings import Settings
-from devwatch.jobs import server
-from devwatch.jobs.roster import Roster
+from devwatch.ipc import server
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.metrics import Metrics
 from devwatch.outputs.scraping import MetricsServer
 from devwatch.policy import pacing
+from devwatch.processes.registry import JobRegistry
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.residency import lock_pages
@@ -30,13 +30,13 @@ class Supervisor:
     monitor: Monitor
     responder: Responder
     log: EventLog
-    roster: Roster
+    registry: JobRegistry
     metrics: MetricsServer
 
     def apply(self, config: Config) -> None:
         """One assignment between two samples, so no sample sees half of a reload."""
         self.monitor.config = self.log.config = config
-        self.roster.select(config.jobs)
+        self.registry.select(config.jobs)
         self.metrics.follow(config)
         self.monitor.wake()
 
@@ -45,7 +45,7 @@ class Supervisor:
 async def supervising(
     settings: Settings,
     fractions: Mapping[str, float],
-    roster: Roster,
+    registry: JobRegistry,
     listener: socket.socket,
     log: EventLog,
     *,
@@ -53,7 +53,7 @@ async def supervising(
 ) -> AsyncIterator[Supervisor]:
     devices = Devices()
     monitor = Monitor(
-        settings.config, Sampler(devices, fractions, whole_machine=whole_machine), roster, log.emit
+        settings.config, Sampler(devices, fractions, whole_machine=whole_machine), registry, log.emit
     )
     metrics = Metrics(settings.config)
     monitor.observers.append(
@@ -67,15 +67,15 @@ async def supervising(
             log.emit("peer_refused", peer_pid=pid, uid=uid, detail=why)
 
     async with anyio.create_task_group() as tasks:
-        responder = Responder(tasks, monitor, roster, SecondLook(monitor, roster, devices), log)
-        monitor.on_decision, roster.on_change = responder.respond, monitor.wake
+        responder = Responder(tasks, monitor, registry, SecondLook(monitor, registry, devices), log)
+        monitor.on_decision, registry.on_change = responder.respond, monitor.wake
         tasks.start_soon(monitor.run)
-        tasks.start_soon(roster.run)
+        tasks.start_soon(registry.run)
         tasks.start_soon(
             devices.run, lambda: max(monitor.pace.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
         )
-        tasks.start_soon(server.serve, listener, roster, on_refusal)
+        tasks.start_soon(server.serve, listener, registry, on_refusal)
         tasks.start_soon(metrics_server.run)
         lock_pages()
-        yield Supervisor(tasks, monitor, responder, log, roster, metrics_server)
+        yield Supervisor(tasks, monitor, responder, log, registry, metrics_server)
         tasks.cancel_scope.cancel()

@@ -10,10 +10,10 @@ import anyio
 from devwatch import __version__
 from devwatch.config.settings import Settings
 from devwatch.config.watching import watcher_for
-from devwatch.jobs.found_jobs import FoundJobs
-from devwatch.outputs.board import Board
 from devwatch.outputs.log import EventLog
+from devwatch.outputs.status import StatusView
 from devwatch.outputs.systemd import Notifier
+from devwatch.processes.found_jobs import FoundJobs
 from devwatch.supervisor.core import supervising
 from devwatch.supervisor.daemon_incidents import DaemonIncidents
 
@@ -25,16 +25,18 @@ async def run_daemon(
     log: EventLog,
     output_dir: str | None,
 ) -> None:
-    roster, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
-    board = Board(roster)
+    registry, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
+    board = StatusView(registry)
     log.listeners.append(board.hear)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with supervising(settings, fractions, roster, listener, log, whole_machine=True) as supervisor:
+        async with supervising(
+            settings, fractions, registry, listener, log, whole_machine=True
+        ) as supervisor:
             monitor, incidents = supervisor.monitor, DaemonIncidents(supervisor, output_dir)
             monitor.longest_gap = systemd.ping_seconds
             monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
             monitor.observers.append(board.observe)
-            roster.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
+            registry.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
             if watcher := watcher_for(settings, supervisor.apply, log.emit, notified=True):
                 supervisor.tasks.start_soon(watcher.run)
             log.emit(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import anyio
 
+from devwatch.incidents import storage
+from devwatch.incidents.entries import VerdictEntry, encode
 from devwatch.model import Event
-from devwatch.outputs.incident import storage
-from devwatch.outputs.incident.entries import VerdictEntry, encode
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.recording import Recorder
@@ -54,7 +54,9 @@ class DaemonIncidents:
             await self._write_those_due_by(float("inf"))
 
     def _hear(self, event: Event) -> None:
-        if event.name == "job_exited" and (job := self._supervisor.roster.job_with(event.fields.get("pid"))):
+        if event.name == "job_exited" and (
+            job := self._supervisor.registry.job_with(event.fields.get("pid"))
+        ):
             if episode := self._episodes.get(job.id):
                 episode.written_at = float("-inf")  # an ending is worth telling at once
                 self._on_trouble(job.id, None)
@@ -105,7 +107,7 @@ class DaemonIncidents:
         conclusion = VerdictEntry(time.monotonic(), kind, summary, episode.job, episode.pool)
         lines = itertools.chain(self._recorder.history.lines(), [encode(conclusion)])
         facts = {"verdict": kind, "summary": verdict and verdict.in_one_line()}
-        news = kind, episode.job in self._supervisor.roster.jobs
+        news = kind, episode.job in self._supervisor.registry.jobs
         try:
             await off_loop(lambda: storage.write_daemon_incident(episode.folder, lines))
         except OSError as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 import anyio
 
 from devwatch.model import Reading
-from devwatch.sources.backends import BACKENDS, NO_ANSWER, Backend
-from devwatch.sources.devices import DeviceReader, lost
+from devwatch.sources.gpu.backends import BACKENDS, NO_ANSWER, Backend
+from devwatch.sources.gpu.devices import DeviceReader, lost
 from devwatch.sources.kernel_files import ROOT
 from devwatch.supervisor.nap import Nap
 from devwatch.threads import off_loop

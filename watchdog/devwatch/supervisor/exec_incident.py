@@ -4,13 +4,13 @@ import shlex
 import time
 from pathlib import Path
 
-from devwatch.outputs.incident.entries import VerdictEntry
-from devwatch.outputs.incident.storage import CLOSE_SECONDS, RecordFile
-from devwatch.outputs.writer import STDERR, Writer, write_all
+from devwatch.incidents.entries import VerdictEntry
+from devwatch.incidents.storage import CLOSE_SECONDS, RecordFile
 from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.recording import Recorder
 from devwatch.text import printable
 from devwatch.threads import off_loop
+from devwatch.writer import STDERR, Writer, write_all
 
 
 class ExecIncident:

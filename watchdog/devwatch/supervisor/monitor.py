@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 
 from devwatch.config.schema import Config
-from devwatch.jobs.roster import Roster
 from devwatch.model import Decision, Emit, Reading, Sample
 from devwatch.outputs.views import reading_view
 from devwatch.policy import engine, pacing
+from devwatch.processes.registry import JobRegistry
 from devwatch.supervisor.nap import Nap
 from devwatch.supervisor.sampler import Sampler
 
@@ -15,7 +15,7 @@ Observer = Callable[[Sample, engine.State], None]
 
 
 class Monitor:
-    def __init__(self, config: Config, sampler: Sampler, roster: Roster, emit: Emit) -> None:
+    def __init__(self, config: Config, sampler: Sampler, registry: JobRegistry, emit: Emit) -> None:
         self.config = config
         self.state: engine.State = {}
         self.sample = Sample(time.monotonic(), ())
@@ -24,7 +24,7 @@ class Monitor:
         self.longest_gap = float("inf")
         self.on_decision: Callable[[Decision], None] = lambda _decision: None
         self.observers: list[Observer] = []  # called with each sample; they must not block
-        self._sampler, self._roster, self._emit = sampler, roster, emit
+        self._sampler, self._registry, self._emit = sampler, registry, emit
         self._lost: set[tuple[str, str]] = set()
         self._nap = Nap()
 
@@ -43,10 +43,12 @@ class Monitor:
         self.look()
 
     def look(self) -> None:
-        sample = self.sample = self._sampler.sample(self._roster.jobs.values(), hurried=self.pace.is_pressing)
+        sample = self.sample = self._sampler.sample(
+            self._registry.jobs.values(), hurried=self.pace.is_pressing
+        )
         self.state, decisions = engine.step(self.state, self.config, sample)
         self.pace = pacing.pace(self.state, sample.time, min(self.config.interval, self.longest_gap))
-        self._roster.hurry(hurried=self.pace.is_pressing)
+        self._registry.hurry(hurried=self.pace.is_pressing)
         for reading in sample.readings:
             self._note_health(reading)
             if self.config.log_level == "debug":
@@ -66,7 +68,7 @@ class Monitor:
             if was_woken or until + self.lag >= due:
                 return
             floors = self.pace.floors
-            glance = self._sampler.glance(self._roster.jobs.values(), {kind for kind, _ in floors})
+            glance = self._sampler.glance(self._registry.jobs.values(), {kind for kind, _ in floors})
             if pacing.is_news(floors, glance):
                 return
 
@@ -75,7 +77,7 @@ class Monitor:
         key = reading.source, "" if reading.is_device else reading.pool
         if reading.free is None and key not in self._lost:
             has_ended = reading.kind == "job" and not any(
-                job.is_running for job in self._roster.jobs.values()
+                job.is_running for job in self._registry.jobs.values()
             )
             if not has_ended:
                 self._lost.add(key)

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Literal
 import anyio
 
 from devwatch import __version__
-from devwatch.jobs.live import LiveJob
+from devwatch.incidents import entries, redaction, signs
+from devwatch.incidents.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
+from devwatch.incidents.history import History
+from devwatch.incidents.storage import RecordFile
 from devwatch.model import Event, Sample
-from devwatch.outputs.incident import entries, redaction, signs
-from devwatch.outputs.incident.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
-from devwatch.outputs.incident.history import History
-from devwatch.outputs.incident.storage import RecordFile
 from devwatch.policy import engine
+from devwatch.processes.job import LiveJob
 from devwatch.sources.oom_kills import OomKills
-from devwatch.supervisor.censuses import Censuses
 from devwatch.supervisor.core import Supervisor
-from devwatch.supervisor.portraits import Portrait
+from devwatch.supervisor.process_snapshots import ProcessSnapshot
+from devwatch.supervisor.tensor_snapshots import TensorSnapshots
 from devwatch.threads import off_loop
 
 if TYPE_CHECKING:
-    from devwatch.outputs.incident.verdict import Verdict
+    from devwatch.incidents.verdict import Verdict
 
 OOM_POLL_SECONDS = 5.0
 JUDGING_SECONDS = 5.0
@@ -34,7 +34,7 @@ EXPLAINING_SECONDS = 1.0  # an action waits for this
 
 @dataclass
 class _Followed:
-    portrait: Portrait
+    processes: ProcessSnapshot
     short_at: float | None = None  # when it was last short of memory
     has_raised: bool = False  # a memory error
 
@@ -54,10 +54,10 @@ class Recorder:
         self._followed: dict[str, _Followed] = {}
         self._oom_kills, self._poll_due = OomKills(), 0.0
         self._subjects: dict[str, tuple[str | None, str]] = {}  # of each rule's last firing
-        self._censuses = Censuses(supervisor, self.note)
+        self._tensor_snapshots = TensorSnapshots(supervisor, self.note)
         supervisor.monitor.observers.append(self._observe)
         supervisor.log.listeners.append(self._hear)
-        supervisor.responder.after_save = self._censuses.after_save
+        supervisor.responder.after_save = self._tensor_snapshots.after_save
         supervisor.responder.explain = self._explain
 
     def note(self, key: Hashable, entry: Entry) -> None:
@@ -79,7 +79,7 @@ class Recorder:
         lines = self.history.lines()
 
         def work() -> "Verdict":
-            from devwatch.outputs.incident import record, verdict  # a healthy run never needs them
+            from devwatch.incidents import record, verdict  # a healthy run never needs them
 
             so_far = record.parse(lines)
             so_far.is_live = True
@@ -98,18 +98,18 @@ class Recorder:
     def _follow(self, job: LiveJob) -> _Followed:
         if job.id not in self._followed:
             self._oom_kills.poll(job.meter.levels, time.monotonic())
-            self._followed[job.id] = _Followed(Portrait(job, self._secrets, self.note))
+            self._followed[job.id] = _Followed(ProcessSnapshot(job, self._secrets, self.note))
         return self._followed[job.id]
 
     def _observe(self, sample: Sample, state: engine.State) -> None:
         entry = SampleEntry(sample.time, sample, {}, {})
-        for job in self._supervisor.roster.jobs.values():
+        for job in self._supervisor.registry.jobs.values():
             followed = self._follow(job)
-            entry.held[job.id] = followed.portrait.held()
+            entry.held[job.id] = followed.processes.held()
             if job.agents:
                 entry.steps[job.id] = max(peer.steps for peer in job.agents)
-            if followed.portrait.begin_survey(sample.time):
-                self._supervisor.tasks.start_soon(followed.portrait.survey)
+            if followed.processes.begin_survey(sample.time):
+                self._supervisor.tasks.start_soon(followed.processes.survey)
         if self._followed and sample.time >= self._poll_due:
             self._poll(sample.time)
         for job_id in signs.jobs_short_of_memory(sample):
@@ -124,7 +124,7 @@ class Recorder:
             self.file.append(lines, can_wait=can_wait)
 
     def _poll(self, now: float) -> None:
-        jobs, self._poll_due = self._supervisor.roster.jobs, now + OOM_POLL_SECONDS
+        jobs, self._poll_due = self._supervisor.registry.jobs, now + OOM_POLL_SECONDS
         levels = {level for job in jobs.values() for level in job.meter.levels}
         self._oom_kills.keep_only(levels)
         self._oom_kills.poll(levels, now)
@@ -133,12 +133,12 @@ class Recorder:
     def _hear(self, event: Event) -> None:
         if event.name == "sample":
             return
-        job, fields = self._supervisor.roster.job_with(event.fields.get("pid")), event.fields
+        job, fields = self._supervisor.registry.job_with(event.fields.get("pid")), event.fields
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
         self._write(self.history.add_event(entry))
         if job and event.name in ("rule_fired", "job_error"):
-            self._follow(job).portrait.publish()
+            self._follow(job).processes.publish()
             self._follow(job).has_raised |= event.name == "job_error"
         if event.name == "rule_fired" and "pool" in fields:
             self._subjects[str(fields.get("rule"))] = entry.job, fields["pool"]
@@ -148,7 +148,7 @@ class Recorder:
             elif job and fields.get("asked_by") == "daemon":
                 self.on_trouble(job.id, None)
                 if fields.get("action") == "checkpoint":
-                    self._censuses.follow(job)
+                    self._tensor_snapshots.follow(job)
 
 
 def _is_intervention(event: Event) -> bool:

@@ -8,15 +8,15 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from devwatch.actions import DEEDS, Aim
-from devwatch.actions.situation import Situation
+from devwatch.actions import ACTION_SPECS, Target
+from devwatch.actions.context import ActionContext
 from devwatch.config.schema import Action, Checkpoint, Kill, Log, Rule, Stop
-from devwatch.jobs.live import LiveJob
-from devwatch.jobs.roster import Roster
 from devwatch.model import Decision, Level, Reading, Result
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.views import reading_view
 from devwatch.policy import engine
+from devwatch.processes.job import LiveJob
+from devwatch.processes.registry import JobRegistry
 from devwatch.sources.consumers import find_consumer
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.second_look import SecondLook
@@ -33,12 +33,17 @@ Firing = tuple[str, str, str | None]  # rule, pool, culprit
 
 class Responder:
     def __init__(
-        self, tasks: TaskGroup, monitor: Monitor, roster: Roster, second_look: SecondLook, log: EventLog
+        self,
+        tasks: TaskGroup,
+        monitor: Monitor,
+        registry: JobRegistry,
+        second_look: SecondLook,
+        log: EventLog,
     ) -> None:
         # The recorder's: a census, told whether the stop comes next; and the verdict on a job or a pool.
         self.after_save: Callable[[LiveJob, bool], Awaitable[None]] | None = None
         self.explain: Callable[[LiveJob | None, str], Awaitable[str | None]] | None = None
-        self._tasks, self._monitor, self._roster = tasks, monitor, roster
+        self._tasks, self._monitor, self._registry = tasks, monitor, registry
         self._second_look, self._log = second_look, log
         self._running: dict[Firing, anyio.Event] = {}
         self._resting: dict[Firing, float] = {}
@@ -46,7 +51,7 @@ class Responder:
         self._aside: set[anyio.Event] = set()
 
     def respond(self, decision: Decision) -> None:
-        culprit = self._roster.jobs.get(decision.culprit or "")
+        culprit = self._registry.jobs.get(decision.culprit or "")
         if decision.change == "cleared":
             if self._announced.pop((decision.rule, decision.reading.pool), None):
                 self._log.emit("rule_cleared", **self._facts(decision, None))
@@ -71,8 +76,8 @@ class Responder:
             if rule.on_signal == name:
                 facts = {"rule": rule.name, "signal": name, "job": job.name, "pid": job.pid}
                 self._log.emit("rule_fired", "warning", **facts)
-                situation = Situation(self._log.emit, facts, to_be_stopped=job)
-                await self._perform_all(rule, situation, [job], job, None)
+                context = ActionContext(self._log.emit, facts, to_be_stopped=job)
+                await self._perform_all(rule, context, [job], job, None)
 
     async def settle(self) -> None:
         """Waits for the actions under way, each of which has a deadline."""
@@ -84,7 +89,7 @@ class Responder:
 
     async def _carry_out(self, firing: Firing, rule: Rule, decision: Decision, facts: dict[str, Any]) -> None:
         jobs = self._jobs_of(decision)
-        culprit = self._roster.jobs.get(decision.culprit or "")
+        culprit = self._registry.jobs.get(decision.culprit or "")
         looked_again = False
 
         async def objection(job: LiveJob, urgent: bool) -> str | None:
@@ -95,7 +100,7 @@ class Responder:
             return await self._second_look.objection(decision, job, urgent)
 
         stops = culprit and culprit.may_signal and any(isinstance(action, Stop) for action in rule.actions)
-        situation = Situation(
+        context = ActionContext(
             self._log.emit,
             facts,
             objection,
@@ -104,7 +109,7 @@ class Responder:
             to_be_stopped=culprit if stops else None,
         )
         try:
-            await self._perform_all(rule, situation, jobs, culprit, decision.reading)
+            await self._perform_all(rule, context, jobs, culprit, decision.reading)
         finally:
             if rule.ends_job and culprit and not looked_again:
                 self._resting[firing] = time.monotonic() + RESTING_SECONDS
@@ -113,65 +118,65 @@ class Responder:
     async def _perform_all(
         self,
         rule: Rule,
-        situation: Situation,
+        context: ActionContext,
         jobs: Sequence[LiveJob],
         culprit: LiveJob | None,
         pool: Reading | None,
     ) -> None:
         for action in rule.actions:
-            aim = DEEDS[type(action)].aim
-            if DEEDS[type(action)].aside:
+            aim = ACTION_SPECS[type(action)].aim
+            if ACTION_SPECS[type(action)].aside:
                 self._aside.add(finished := anyio.Event())
-                self._tasks.start_soon(self._tell_aside, finished, action, situation, culprit, pool)
-            elif aim is Aim.NO_JOB:
-                await self._tell(action, situation, culprit, pool)
-            elif aim is Aim.CULPRIT and culprit:
-                await self._perform(action, situation, culprit)
+                self._tasks.start_soon(self._tell_aside, finished, action, context, culprit, pool)
+            elif aim is Target.NO_JOB:
+                await self._tell(action, context, culprit, pool)
+            elif aim is Target.CULPRIT and culprit:
+                await self._perform(action, context, culprit)
             elif action.ends_job and pool:
-                await self._name_consumer(action, situation, pool)
+                await self._name_consumer(action, context, pool)
             elif not jobs:
                 self._finish(
-                    action, situation, None, Result("skipped", "no job that devwatch knows uses this pool")
+                    action, context, None, Result("skipped", "no job that devwatch knows uses this pool")
                 )
             else:
                 async with anyio.create_task_group() as tasks:
                     for job in jobs:
-                        tasks.start_soon(self._perform, action, situation, job)
+                        tasks.start_soon(self._perform, action, context, job)
 
     async def _tell(
-        self, action: Action, situation: Situation, culprit: LiveJob | None, pool: Reading | None
+        self, action: Action, context: ActionContext, culprit: LiveJob | None, pool: Reading | None
     ) -> None:
         """An action that speaks to the outside gets the verdict as it stands, among its facts."""
         if pool and self.explain and not isinstance(action, Log):
             verdict = await self.explain(culprit, pool.pool)
-            situation = replace(situation, facts={**situation.facts, "verdict": verdict})
-        await self._perform(action, situation, None)
+            context = replace(context, facts={**context.facts, "verdict": verdict})
+        await self._perform(action, context, None)
 
     async def _tell_aside(self, finished: anyio.Event, *arguments: Any) -> None:
         await self._tell(*arguments)
         self._aside.remove(finished)
         finished.set()
 
-    async def _perform(self, action: Action, situation: Situation, job: LiveJob | None) -> None:
-        self._log.emit("action_started", **_subject(action, situation, job))
+    async def _perform(self, action: Action, context: ActionContext, job: LiveJob | None) -> None:
+        self._log.emit("action_started", **_subject(action, context, job))
         self._log.flush()
-        began, perform = time.monotonic(), DEEDS[type(action)].perform
+        began, perform = time.monotonic(), ACTION_SPECS[type(action)].perform
         if (self._monitor.config.dry_run or (job and job.dry_run)) and not isinstance(action, Log):
             result = Result("skipped", "dry run")
         elif job and job.ending and not action.ends_job:
             result = Result("skipped", "the job is being ended")
         else:
             try:
-                result = await (perform(action, situation, job) if job else perform(action, situation))
+                result = await (perform(action, context, job) if job else perform(action, context))
             except* Exception as errors:  # noqa: BLE001 - one action's fault must not end the watch
                 result = Result("failed", "; ".join(map(repr, errors.exceptions)))
-        self._finish(action, situation, job, result, seconds=round(time.monotonic() - began, 3))
-        if isinstance(action, Checkpoint) and job and self.after_save and "pool" in situation.facts:
-            await self.after_save(job, situation.to_be_stopped is job and result.outcome == "done")
+        self._finish(action, context, job, result, seconds=round(time.monotonic() - began, 3))
+        if isinstance(action, Checkpoint) and job and self.after_save and "pool" in context.facts:
+            await self.after_save(job, context.to_be_stopped is job and result.outcome == "done")
 
-    async def _name_consumer(self, action: Action, situation: Situation, pool: Reading) -> None:
+    async def _name_consumer(self, action: Action, context: ActionContext, pool: Reading) -> None:
         """Only a job shown to be consuming the pool is ended. Otherwise the event says who is."""
-        members = {pid for job in self._roster.jobs.values() for pid in job.tree.members}
+        members = {pid for job in self._registry.jobs.values() for pid in job.tree.members}
         consumer, fields = None, {}
         with anyio.move_on_after(NAMING_SECONDS):
             consumer = await off_loop(lambda: find_consumer(pool, members))
@@ -182,19 +187,19 @@ class Responder:
                 "consumer_bytes": consumer.size,
             }
         self._finish(
-            action, situation, None, Result("skipped", "no job is what is consuming the pool"), **fields
+            action, context, None, Result("skipped", "no job is what is consuming the pool"), **fields
         )
 
     def _finish(
-        self, action: Action, situation: Situation, job: LiveJob | None, result: Result, **more: Any
+        self, action: Action, context: ActionContext, job: LiveJob | None, result: Result, **more: Any
     ) -> None:
         level: Level = "info"
         if result.outcome in ("failed", "timed_out") or action.ends_job:
             level = "error" if result.outcome == "failed" else "warning"
-        self._log.emit("action_finished", level, **_subject(action, situation, job), **asdict(result), **more)
+        self._log.emit("action_finished", level, **_subject(action, context, job), **asdict(result), **more)
 
     def _jobs_of(self, decision: Decision) -> list[LiveJob]:
-        return [self._roster.jobs[job] for job in decision.jobs if job in self._roster.jobs]
+        return [self._registry.jobs[job] for job in decision.jobs if job in self._registry.jobs]
 
     def _room(self, reading: Reading) -> int | None:
         current = engine.state_of(self._monitor.state, reading)
@@ -214,11 +219,11 @@ class Responder:
         return facts | ({"job": culprit.name, "pid": culprit.pid} if culprit else {})
 
 
-def _subject(action: Action, situation: Situation, job: LiveJob | None) -> dict[str, Any]:
+def _subject(action: Action, context: ActionContext, job: LiveJob | None) -> dict[str, Any]:
     about = {
         "action": action.name,
         "signal": getattr(action, "signal", None),
-        "rule": situation.facts["rule"],
+        "rule": context.facts["rule"],
     }
     return about | ({"job": job.name, "pid": job.pid} if job else {})
 

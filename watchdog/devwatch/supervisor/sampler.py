@@ -4,13 +4,13 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from devwatch.jobs.live import LiveJob
 from devwatch.model import Job, Reading, Sample
+from devwatch.processes.job import LiveJob
 from devwatch.sources import cgroup
 from devwatch.sources.host import Host
 from devwatch.sources.kept_files import KeptFiles
 from devwatch.sources.shm import find_shm
-from devwatch.supervisor.claims import NO_CLAIMS, Claims, claims_of, device_use
+from devwatch.supervisor.allocator_stats import NO_STATS, AllocatorStats, device_use, stats_of
 from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
@@ -33,7 +33,7 @@ class Sampler:
         self._unlimited: set[cgroup.Level] = set()
         self._unlimited_until = 0.0
         self._held: dict[str, int | None] = {}
-        self._claims: dict[str, Claims] = {}
+        self._claims: dict[str, AllocatorStats] = {}
         self._estimated_at = 0.0
 
     def sample(self, jobs: Collection[LiveJob], *, hurried: bool) -> Sample:
@@ -47,7 +47,7 @@ class Sampler:
 
         if devices:
             self._claims = {
-                job.id: claims_of(job, devices, self._claims.get(job.id, NO_CLAIMS)) for job in jobs
+                job.id: stats_of(job, devices, self._claims.get(job.id, NO_STATS)) for job in jobs
             }
         views = tuple(self._view(job, cgroups.keys(), devices) for job in jobs)
         if not self._whole_machine:
@@ -112,7 +112,7 @@ class Sampler:
             use[job.meter.shm.pool] = job.memory.in_shm
         if job.limit:
             use[_own_pool(job)] = held
-        claims = self._claims.get(job.id, NO_CLAIMS)
+        claims = self._claims.get(job.id, NO_STATS)
         use |= {d.pool: device_use(job, d, claims, held) for d in devices if d.pool in claims.pools}
         return Job(
             job.id,

@@ -4,10 +4,10 @@ import time
 
 import anyio
 
-from devwatch.jobs.live import LiveJob
-from devwatch.jobs.roster import Roster
 from devwatch.model import Decision
 from devwatch.policy import engine
+from devwatch.processes.job import LiveJob
+from devwatch.processes.registry import JobRegistry
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
 
@@ -16,8 +16,8 @@ SHARE_OF_TIME_LEFT = 1 / 8
 
 
 class SecondLook:
-    def __init__(self, monitor: Monitor, roster: Roster, devices: Devices) -> None:
-        self._monitor, self._roster, self._devices = monitor, roster, devices
+    def __init__(self, monitor: Monitor, registry: JobRegistry, devices: Devices) -> None:
+        self._monitor, self._registry, self._devices = monitor, registry, devices
 
     async def objection(self, decision: Decision, job: LiveJob, urgent: bool) -> str | None:
         """Why the job may not be ended now, or None."""
@@ -27,7 +27,7 @@ class SecondLook:
         elif not await self._measure(decision, job):
             return "the job's memory could not be measured"
         self._monitor.look_afresh()
-        if job.id not in self._roster.jobs:
+        if job.id not in self._registry.jobs:
             return "the job has exited"
         if other := self._being_ended(decision, job, urgent):
             return f"{other.name} is being ended first, and its memory has yet to come back"
@@ -53,5 +53,5 @@ class SecondLook:
     def _being_ended(self, decision: Decision, job: LiveJob, urgent: bool) -> LiveJob | None:
         in_pool = {view.id for view in self._monitor.sample.jobs if decision.reading.pool in view.use}
         blocking = ("kill",) if urgent else ("kill", "stop")
-        others = (other for other in self._roster.jobs.values() if other is not job and other.id in in_pool)
+        others = (other for other in self._registry.jobs.values() if other is not job and other.id in in_pool)
         return next((other for other in others if other.ending in blocking), None)

@@ -10,14 +10,14 @@ import anyio
 from devwatch import __version__
 from devwatch.config.settings import Settings
 from devwatch.config.watching import watcher_for
-from devwatch.jobs.launching import Launch
-from devwatch.jobs.live import LiveJob, name_for
-from devwatch.jobs.own_job import OwnJob
+from devwatch.launcher.launching import Launch
 from devwatch.model import Event, Level
 from devwatch.outputs.log import EventLog
-from devwatch.sources import visibility
-from devwatch.supervisor.announcing import Announcer
+from devwatch.processes.job import LiveJob, name_for
+from devwatch.processes.own_job import OwnJob
+from devwatch.sources.gpu import visibility
 from devwatch.supervisor.core import Supervisor, supervising
+from devwatch.supervisor.daemon_link import DaemonLink
 from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
@@ -32,7 +32,7 @@ LAST_WORDS_SECONDS = 0.5
 class Wrapper:
     def __init__(self, launch: Launch, settings: Settings, log: EventLog) -> None:
         self._launch, self._settings, self._log = launch, settings, log
-        self._roster = OwnJob(log.emit, launch.address)
+        self._registry = OwnJob(log.emit, launch.address)
         self._saved_step: int | None = None
         self._died_of_memory = False
         log.listeners.append(self._hear)
@@ -46,7 +46,7 @@ class Wrapper:
         if launch.folder_problem:
             self._log.emit("output_unavailable", "warning", detail=launch.folder_problem)
         async with supervising(
-            settings, launch.fractions, self._roster, launch.listener, self._log, whole_machine=False
+            settings, launch.fractions, self._registry, launch.listener, self._log, whole_machine=False
         ) as supervisor:
             if watcher := watcher_for(settings, supervisor.apply, self._log.emit):
                 supervisor.tasks.start_soon(watcher.run)
@@ -72,7 +72,7 @@ class Wrapper:
             if not restarts_left:
                 self._give_up("no restarts are left")
                 break
-            await self._roster.kill_leftovers(job)
+            await self._registry.kill_leftovers(job)
             self._log.emit(
                 "job_restarting", "warning", step=self._saved_step, restarts_left=restarts_left - 1
             )
@@ -81,14 +81,14 @@ class Wrapper:
 
     async def _run_once(self, supervisor: Supervisor, recorder: "Recorder") -> tuple[LiveJob, int]:
         process, job = self._launch.process, self._describe_job()
-        await self._roster.guard(job)
+        await self._registry.guard(job)
         self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit)
         self._run_rules_on_sigterm(supervisor, job)
-        announcer = Announcer(job, self._log.emit, lambda: supervisor.monitor.config.dry_run)
+        daemon_link = DaemonLink(job, self._log.emit, lambda: supervisor.monitor.config.dry_run)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(announcer.run)
+            tasks.start_soon(daemon_link.run)
             returncode = await off_loop(process.wait)
-            await self._hear_last_words(job, daemon_too=announcer.connected)
+            await self._hear_last_words(job, daemon_too=daemon_link.connected)
             await supervisor.responder.settle()
             while job.ending:  # noqa: ASYNC110 - at the daemon's request
                 await anyio.sleep(0.02)
@@ -96,8 +96,8 @@ class Wrapper:
         stopped = _was_stopped(job)
         recorder.note_exit(job, returncode, stopped=stopped, interrupted=self._launch.relay.interrupted)
         if stopped:
-            await self._roster.kill_leftovers(job)
-        self._roster.let_go()
+            await self._registry.kill_leftovers(job)
+        self._registry.let_go()
         ending: dict[str, Any] = (
             {"signal": signal_name(-returncode) or str(-returncode)}
             if returncode < 0
@@ -111,7 +111,7 @@ class Wrapper:
         launch = self._launch
         return LiveJob(
             name_for(launch.argv),
-            self._roster.tree_of(launch.process.pid),
+            self._registry.tree_of(launch.process.pid),
             may_signal=True,
             uid=os.getuid(),
             limit=launch.limit,

@@ -1,0 +1,201 @@
+"""The verdict on made-up histories. tests/end_to_end/test_verdicts.py has real jobs."""
+
+import pytest
+
+from devwatch.incidents.entries import (
+    Baseline,
+    Census,
+    CensusEntry,
+    ExitEntry,
+    Holder,
+    Totals,
+    VerdictEntry,
+)
+from devwatch.incidents.report import as_page
+from devwatch.incidents.verdict import judge
+from tests.incidents.simulation import JOB, TRAINER, Simulation
+from tests.support import GiB, MiB
+
+FAST, SLOW = "stop a fast leak", "stop a slow leak"
+
+
+def verdict_on(run):
+    return judge(run.record())
+
+
+def leaking(**options):
+    return Simulation(**options).run(999, lambda t: GiB + t * 100 * MiB, until=SLOW)
+
+
+def with_census(run, *holders, grown=GiB):
+    census = Census(90, True, list(holders), ["train.py:9 in main"], GiB + grown, Baseline(40, 50.0, GiB))
+    run.history.add_note("census", CensusEntry(run.now, JOB, TRAINER, census))
+    return run
+
+
+def holder(name, size, graphs=0):
+    return Holder(name, "train.py", [8], "float32", "cpu", Totals(50, size, graphs, 0), Totals(0, 0, 0, 0))
+
+
+@pytest.mark.parametrize(("graphs", "kind"), [(100, "kept_graph"), (1, "spike")])
+def test_a_sudden_rise_is_no_spike_if_even_one_census_shows_many_graphs(graphs, kind):
+    run = Simulation().run(60, 6 * GiB).run(9, lambda t: 6 * GiB + t * 12 * GiB, gap=0.05, until=FAST)
+    kept = Holder("kept", "train.py", [], "float32", "cpu", Totals(graphs, 4 * graphs, graphs, 5 * graphs))
+    run.history.add_note(
+        "census", CensusEntry(run.now, JOB, TRAINER, Census(100, True, [kept], [], 15 * GiB))
+    )
+    assert verdict_on(run.stop()).kind == kind
+
+
+def test_a_leak_is_told_with_its_pool_limit_process_rate_attempts_and_checkpoint():
+    run = with_census(leaking(), holder("history", GiB))
+    for _ in range(2):
+        run.event("action_finished", action="empty_cache", outcome="done", freed_bytes=MiB)
+    verdict = verdict_on(run.event("checkpoint_saved", path="/my runs/7.pt", step=7).stop())
+    assert verdict.for_terminal() == [
+        "devwatch: train.py was stopped by devwatch. A leak in train.py was filling the cgroup's RAM.",
+        "  pool        RAM, under Slurm's limit on cgroup /slurm/job_7: "
+        "15.6 GiB of 16.0 GiB used, 15.6 GiB by train.py",
+        "  grew        train.py, by 14.5 GiB in 2 min (100.0 MiB/s), mostly in the trainer (PID 100)",
+        "  held by     `history` in train.py gained 50 tensors in 50 steps and holds 1.0 GiB (float32 [8] on cpu)",
+        "  tried       empty_cache freed 2.0 MiB (2 times); stop done",
+        "  checkpoint  step 7, '/my runs/7.pt'",
+        "  next        stop adding to `history`, or keep only what is needed; "
+        "to go on, call `devwatch.resume()` in the script and give `exec --resume CHECKPOINT`",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("holders", "kind", "name"),
+    [
+        ([holder("scalars", 200)], "leak", None),
+        ([holder("a little", 8 * MiB)], "leak", None),
+        ([holder("losses", 200, graphs=50)], "kept_graph", "losses"),
+        ([holder("losses", 200, graphs=50), holder("images", GiB)], "leak", "images"),
+    ],
+)
+def test_a_holder_is_named_only_if_it_explains_the_growth(holders, kind, name):
+    verdict = verdict_on(with_census(leaking(), *holders).stop())
+    assert (verdict.kind, verdict.cause.suspect and verdict.cause.suspect.holder.name) == (kind, name)
+
+
+def test_a_run_that_was_rescued_and_then_finished_is_told_by_the_try_that_went_wrong():
+    run = leaking().event("checkpoint_saved", path="/7.pt", step=7).stop()
+    run.now += 1
+    run.event("job_restarting", None).history.add_note("again", ExitEntry(run.now, "200@2.00", 0))
+    verdict = verdict_on(run)
+    assert (verdict.kind, verdict.facts["tried"]) == ("leak", "stop done; restarted, and then it finished")
+    assert "--resume" not in verdict.facts["next"]
+
+
+def test_stairs_are_a_leak():
+    run = Simulation().run(9999, lambda t: GiB + t // 600 * 3.7 * GiB, gap=5, until="release caches when low")
+    assert verdict_on(run.stop()).kind == "leak"
+
+
+def test_a_leak_that_begins_late_is_no_spike():
+    run = Simulation().run(20_000, 4 * GiB, gap=10).run(999, lambda t: 4 * GiB + t * 40 * MiB, until=SLOW)
+    assert verdict_on(run.stop()).kind == "leak"
+
+
+@pytest.mark.parametrize("gap", [0.02, 0.1])
+@pytest.mark.parametrize(("seconds", "kind"), [(0.8, "spike"), (1.8, "leak"), (2.2, "leak"), (5, "leak")])
+def test_an_even_climb_is_timed_whole(seconds, kind, gap):
+    run = Simulation().run(seconds, lambda t: min(1, t / seconds) * 15.9 * GiB, gap=gap, stepping=False)
+    assert verdict_on(run.exit(-9, oom_kill_ago=0)).cause.kind == kind
+
+
+def test_growing_workers_are_not_the_trainers_leak():
+    run = Simulation().run(999, 8 * GiB, worker=lambda t: t * 50 * MiB, until=SLOW)
+    verdict = verdict_on(run.stop())
+    assert verdict.kind == "loader_workers"
+    assert "(PID 101 the most)" in verdict.facts["grew"]
+
+
+@pytest.mark.parametrize("stepping", [True, False])
+def test_one_jump_after_a_start_up_and_a_calm_is_a_spike(stepping):
+    run = Simulation().run(20, lambda t: t * 300 * MiB, stepping=False).run(600, 6 * GiB, stepping=stepping)
+    run.run(9, lambda t: 6 * GiB + t * 5 * GiB, gap=0.05, stepping=stepping, until=FAST)
+    assert verdict_on(run.stop()).kind == "spike"
+
+
+@pytest.mark.parametrize("use", [14 * GiB, lambda t: 10 * GiB + t % 10 * 0.5 * GiB])
+def test_a_steady_job_near_its_limit_is_no_leak(use):
+    verdict = verdict_on(Simulation().run(600, use).exit(0))
+    assert verdict.kind == "tight_fit"
+    assert verdict.summary.startswith("train.py finished.")
+
+
+def test_a_small_growing_neighbour_is_blamed_and_not_the_large_steady_job():
+    run = Simulation().run(999, 12 * GiB, others=lambda t: t * 30 * MiB, until=SLOW)
+    for name, size in (("rsync", 3 * GiB), ("whoever was left", MiB)):
+        consumer = {"consumer": name, "consumer_pid": 7, "consumer_bytes": size}
+        run.event("action_finished", None, action="stop", rule=SLOW, outcome="skipped", **consumer)
+    verdict = verdict_on(run.exit(0))
+    assert (verdict.kind, verdict.facts["neighbour"]) == ("neighbour", "rsync (PID 7), which held 3.0 GiB")
+
+
+def test_the_daemons_incident_on_a_pool_blames_no_job():
+    run = Simulation().run(999, GiB, others=lambda t: t * 30 * MiB, until=SLOW).record()
+    run.header.command = "run"
+    run.entries.append(VerdictEntry(run.end, "", "", pool="/slurm/job_7"))
+    verdict = judge(run)
+    assert verdict.summary == "Room was short in the cgroup's RAM, and no job was shown to be the cause."
+    assert "30.0 MiB/s" in verdict.facts["grew"]
+    assert "<svg" in as_page(run)
+
+
+@pytest.mark.parametrize(("status", "ago"), [(-9, 0), (137, 0), (1, 40)])
+def test_the_kernels_kill_is_told_with_what_led_to_it(status, ago):
+    verdict = verdict_on(leaking().exit(status, oom_kill_ago=ago))
+    assert (verdict.kind, verdict.cause.kind) == ("kernel_oom_kill", "leak")
+
+
+@pytest.mark.parametrize(
+    ("use", "ending", "kind"),
+    [
+        (GiB, {"status": -9}, "outside_kill"),
+        (GiB, {"status": -9, "oom_kill_ago": 50}, "outside_kill"),  # somebody else's, earlier
+        (GiB, {"status": -9, "counter": None}, "unknown"),
+        (15.9 * GiB, {"status": -9}, "unknown"),  # another OOM daemon, or not
+        (15.9 * GiB, {"status": 1}, "unknown"),
+        (GiB, {"status": -7}, "unknown"),
+    ],
+)
+def test_memory_is_neither_blamed_nor_cleared_without_evidence(use, ending, kind):
+    assert verdict_on(Simulation().run(100, use).exit(**ending)).kind == kind
+
+
+def test_a_record_that_just_stops_is_explained_only_if_memory_was_short():
+    assert verdict_on(Simulation().run(100, GiB)).kind == "unknown"
+    verdict = verdict_on(leaking())
+    assert verdict.kind == "leak"
+    assert "devwatch died too" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 99000000000 bytes.", "spike"),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.", "unknown"),
+        ("DataLoader worker (pid 101) is killed by signal: Segmentation fault.", "unknown"),
+        ("DataLoader worker (pid 101) is killed by signal: Bus error.", "unknown"),
+    ],
+)
+def test_an_error_with_ram_to_spare(message, kind):
+    run = Simulation().run(100, GiB).event("job_error", kind="memory_error", message=message)
+    assert verdict_on(run.exit(1)).kind == kind
+
+
+def test_a_device_that_fills_step_by_step_has_a_leak():
+    run = Simulation(source="cuda:0", pool="GPU-0").run(150, lambda t: GiB + t * 100 * MiB)
+    verdict = verdict_on(run.event("job_error", kind="device_oom", message="CUDA out of memory.").exit(1))
+    assert verdict.kind == "leak"
+    assert "cuda:0" in verdict.summary
+
+
+@pytest.mark.parametrize(("stepping", "kind"), [(True, "spike"), (False, "leak")])
+def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike(stepping, kind):
+    run = Simulation().run(4, GiB, gap=0.25, stepping=stepping)
+    run.run(2, lambda t: GiB + t * 8 * GiB, gap=0.05, stepping=stepping, until=FAST)
+    assert verdict_on(run.stop()).kind == kind

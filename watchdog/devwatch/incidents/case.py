@@ -1,0 +1,205 @@
+"""The evidence in a record: which job, which pool and which moment are in question, and what grew."""
+
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from devwatch.incidents import growth, signs
+from devwatch.incidents.entries import (
+    CensusEntry,
+    EventEntry,
+    ExitEntry,
+    Process,
+    SampleEntry,
+    TreeEntry,
+)
+from devwatch.incidents.growth import Rise
+from devwatch.incidents.record import Record
+from devwatch.incidents.torch_errors import MemoryFailure
+from devwatch.model import Job, Reading
+
+_RAM = ("host", "cgroup", "job")
+
+
+class Case:
+    """With no subject, a record of `exec` is about its last try that went wrong."""
+
+    def __init__(self, record: Record, job: str | None = None, pool: str | None = None) -> None:
+        self.record = record
+        self.job_id = job if job or record.header.command == "run" else _troubled_job(record)
+        self._samples = [s for s in record.samples if self.job_id is None or self.job_in(s)]
+        self.job = self.job_in(self._samples[-1]) if self._samples else None
+        self.end = next((end for end in record.all(ExitEntry) if end.job == self.job_id), None)
+        self.events = self._own_events(pool)
+        errors = [event for event in self.events if event.event == "job_error"]
+        self.failure = MemoryFailure.of(errors[0].fields) if errors else None
+        self.was_oom_killed = self.end is not None and signs.was_oom_killed(self.end)
+
+        # The moment in question is the firing that ended the job, else its death, else the last firing.
+        self.firing = self._decisive_firing()
+        self.pool: str | None
+        self.time = errors[0].time if errors else self.end.time if self.end else record.end
+        if self.firing and (self.was_stopped or not self._died_suspiciously()):
+            self.time, self.pool = self.firing.time, str(self.firing.fields["pool"])
+        else:
+            self.firing, self.pool = None, self._suspect_pool()
+
+    @property
+    def name(self) -> str:
+        return self.job.name if self.job else "the job"
+
+    @property
+    def was_stopped(self) -> bool:
+        return self.end is not None and self.end.stopped
+
+    @property
+    def was_restarted(self) -> bool:
+        return any(self.end and event.time > self.end.time for event in self.record.events("job_restarting"))
+
+    def died_of(self, number: signal.Signals) -> bool:
+        return self.end is not None and signs.died_of(self.end, number)
+
+    def job_in(self, entry: SampleEntry) -> Job | None:
+        return next((job for job in entry.sample.jobs if job.id == self.job_id), None)
+
+    def reading_in(self, entry: SampleEntry) -> Reading | None:
+        return next((r for r in entry.sample.readings if r.pool == self.pool and r.used is not None), None)
+
+    def use_in(self, entry: SampleEntry) -> int | None:
+        return job.use.get(self.pool or "") if (job := self.job_in(entry)) else None
+
+    def used_in(self, entry: SampleEntry) -> int | None:
+        return reading.used if (reading := self.reading_in(entry)) else None
+
+    @cached_property
+    def run_up(self) -> list[SampleEntry]:
+        """From the first optimizer step, where one is known, to the pool's fullest in the last moments."""
+        known = [s for s in self._samples if s.time <= self.time and self.reading_in(s)]
+        last = [s for s in known if known[-1].time - s.time <= signs.LAST_SECONDS]
+        peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.used_in(s) or 0)[-1:]
+        before = [s for s in known if s.time <= peak[0].time]
+        stepping = [s for s in before if self.steps_in(s)]
+        return stepping if len(stepping) >= 3 else before
+
+    @property
+    def reading(self) -> Reading | None:
+        return self.reading_in(self.run_up[-1]) if self.run_up else None
+
+    @property
+    def use(self) -> int | None:
+        return self.use_in(self.run_up[-1]) if self.run_up else None
+
+    def series(self, size_in: Callable[[SampleEntry], int | None]) -> list[growth.Point]:
+        return [(entry.time, size) for entry in self.run_up if (size := size_in(entry)) is not None]
+
+    def rise(self, size_in: Callable[[SampleEntry], int | None]) -> Rise | None:
+        return growth.rise_of(points) if len(points := self.series(size_in)) > 1 else None
+
+    def during(self, rise: Rise) -> list[SampleEntry]:
+        return [entry for entry in self.run_up if rise.start[0] <= entry.time <= rise.peak[0]]
+
+    def steps_in(self, entry: SampleEntry) -> int:
+        return entry.steps.get(self.job_id or "", 0)
+
+    def grower(self, rise: Rise) -> tuple[str, int | None]:
+        """The role that grew most, and the process of that role that did."""
+        first, *_, last = (entry.held.get(self.job_id or "", {}) for entry in self.during(rise) * 2)
+        by_role: dict[str, Counter[int]] = {}
+        for sign, held in ((1, last), (-1, first)):
+            for role, pid, size in _flattened(held):
+                # A process may have been sampled before its role was known.
+                known = self.processes.get(pid)
+                by_role.setdefault(known.role if known else role, Counter())[pid] += sign * size
+        role = max(by_role, key=lambda role: by_role[role].total(), default="trainer")
+        return role, by_role[role].most_common(1)[0][0] if by_role else None
+
+    @cached_property
+    def tree(self) -> TreeEntry | None:
+        return next((tree for tree in reversed(self.record.all(TreeEntry)) if tree.job == self.job_id), None)
+
+    @cached_property
+    def processes(self) -> dict[int, Process]:
+        return {process.pid: process for process in self.tree.processes} if self.tree else {}
+
+    @cached_property
+    def censuses(self) -> list[CensusEntry]:
+        """Each process's last."""
+        return list({e.pid: e for e in self.record.all(CensusEntry) if e.job == self.job_id}.values())
+
+    def finished_actions(self) -> list[dict[str, Any]]:
+        return [event.fields for event in self.events if event.event == "action_finished"]
+
+    def _own_events(self, pool: str | None) -> list[EventEntry]:
+        """The job's own, and those of the rules that fired on its pools with nobody to blame."""
+        pools = {pool, *(self.job.use if self.job else ())}
+        began = self._samples[0].time if self.job else 0.0
+        own, is_own_firing = [], {}
+        for event in self.record.all(EventEntry):
+            rule = str(event.fields.get("rule"))
+            if event.event == "rule_fired":
+                on_own_pool = event.job is None and str(event.fields.get("pool")) in pools
+                is_own_firing[rule] = on_own_pool or (event.job is not None and event.job == self.job_id)
+            is_own = event.job == self.job_id if event.job else is_own_firing.get(rule, False)
+            if is_own and (event.job or began <= event.time <= (self.end.time if self.end else event.time)):
+                own.append(event)
+        return own
+
+    def _decisive_firing(self) -> EventEntry | None:
+        firings = [event for event in self.events if event.event == "rule_fired" and "pool" in event.fields]
+        enders = [
+            str(action.get("rule"))
+            for action in self.finished_actions()
+            if action.get("action") in ("stop", "kill") and action.get("outcome") == "done"
+        ]
+        ending = [firing for firing in firings if enders and firing.fields.get("rule") == enders[0]]
+        return next(reversed(ending or firings), None)
+
+    def _died_suspiciously(self) -> bool:
+        if self.failure or self.was_oom_killed or self.died_of(signal.SIGKILL) or self.died_of(signal.SIGBUS):
+            return True
+        failed = self.end is not None and self.end.status not in (0, None) and not self.end.interrupted
+        return (failed or self.has_no_ending) and any(map(signs.is_tight, self._last_readings()))
+
+    @property
+    def has_no_ending(self) -> bool:
+        """`exec` was killed with its job."""
+        return self.record.header.command == "exec" and self.end is None and not self.record.is_live
+
+    def _suspect_pool(self) -> str | None:
+        readings, kind = self._last_readings(), self.failure.kind if self.failure else None
+        if kind == "device_oom":
+            suspects = [reading for reading in readings if reading.is_device]
+        elif self.was_oom_killed:
+            suspects = [reading for reading in readings if reading.kind in ("host", "cgroup")]
+        elif kind in ("shm", "bus_error") or self.died_of(signal.SIGBUS):
+            suspects = [reading for reading in readings if reading.kind == "shm"]
+        else:
+            tight = [r for r in readings if signs.is_tight(r) and (self.was_stopped or not r.is_device)]
+            suspects = tight or [reading for reading in readings if reading.kind in _RAM]
+        fullest = min(suspects, key=lambda r: ((r.free or 0) + r.reclaimable) / (r.total or 1), default=None)
+        return fullest.pool if fullest else None
+
+    def _last_readings(self) -> list[Reading]:
+        before = [entry for entry in self._samples if entry.time <= self.time]
+        return [
+            reading
+            for entry in before
+            if before[-1].time - entry.time <= signs.LAST_SECONDS and (job := self.job_in(entry))
+            for reading in entry.sample.readings
+            if reading.pool in job.use and reading.used is not None
+        ]
+
+
+def _troubled_job(record: Record) -> str | None:
+    bad_ends = [end.job for end in record.all(ExitEntry) if end.stopped or end.status != 0]
+    seen = [job.id for entry in record.samples for job in entry.sample.jobs]
+    has_ended = {end.job for end in record.all(ExitEntry)}
+    if seen and seen[-1] not in has_ended:
+        return seen[-1]
+    return next(reversed(bad_ends or seen), None)
+
+
+def _flattened(held: dict[str, dict[int, int]]) -> Iterator[tuple[str, int, int]]:
+    return ((role, pid, size) for role, sizes in held.items() for pid, size in sizes.items())

@@ -1,0 +1,95 @@
+"""Plots as plain geometry, which the template draws as SVG."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from devwatch.incidents.growth import Point
+
+WIDTH, LEFT, RIGHT, TOP, BELOW = 960, 72, 944, 46, 26
+LANES, CHARACTER_WIDTH, LINE_HEIGHT = 3, 6.6, 13
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+
+
+class Shape(NamedTuple):
+    style: str  # a CSS class
+    label: str
+    points: str
+
+
+class Label(NamedTuple):
+    x: float
+    y: float
+    text: str
+    style: str = ""
+    is_written: bool = True  # else only a tooltip, for want of room
+
+
+@dataclass
+class Chart:
+    title: str
+    span: tuple[float, float]  # seconds since the record began
+    ceiling: float
+    height: int = 280
+    shapes: list[Shape] = field(default_factory=list)
+    levels: list[Label] = field(default_factory=list)
+    marks: list[Label] = field(default_factory=list)
+
+    @property
+    def floor(self) -> int:
+        return self.height - BELOW
+
+    def add_area(self, style: str, label: str, top: Sequence[Point], bottom: Sequence[Point] = ()) -> None:
+        if top:
+            outline = [*top, *reversed(bottom or [(top[0][0], 0), (top[-1][0], 0)])]
+            self.shapes.append(Shape(f"area {style}", label, self._path(outline)))
+
+    def add_line(self, style: str, label: str, points: Sequence[Point]) -> None:
+        if points:
+            self.shapes.append(Shape(f"line {style}", label, self._path(points)))
+
+    def add_level(self, style: str, text: str, size: float) -> None:
+        y = self._y(size)
+        is_clear = all(abs(y - other.y) >= LINE_HEIGHT for other in self.levels if other.is_written)
+        self.levels.append(Label(LEFT + 6, y, text, style, is_clear))
+
+    def add_mark(self, style: str, text: str, time: float) -> None:
+        """Add them latest first. A label ends at its mark, in the highest lane that has room."""
+        x, lanes = self._x(time), [TOP - 6 - lane * LINE_HEIGHT for lane in reversed(range(LANES))]
+        taken = {m.y for m in self.marks if m.is_written and m.x - len(m.text) * CHARACTER_WIDTH - 8 < x}
+        free = [y for y in lanes if y not in taken]
+        self.marks.append(Label(x, free[0] if free else TOP, text, style, bool(free)))
+
+    def legend(self) -> list[Shape]:
+        return list({shape.label: shape for shape in self.shapes}.values())
+
+    def time_ticks(self) -> list[Label]:
+        start, end = self.span
+        name, unit = next((pair for pair in _TIME_UNITS if end - start >= 4 * pair[1]), _TIME_UNITS[-1])
+        ticks = _round_values(start / unit, end / unit, 8)
+        return [Label(self._x(tick * unit), self.height - 8, f"{tick:,.10g} {name}") for tick in ticks]
+
+    def size_ticks(self) -> list[Label]:
+        name, unit = next((pair for pair in _SIZE_UNITS if self.ceiling >= 2 * pair[1]), _SIZE_UNITS[-1])
+        ticks = _round_values(0, self.ceiling / unit, 5 if self.height > 200 else 3)
+        return [Label(LEFT - 8, self._y(tick * unit), f"{tick:g} {name}") for tick in ticks]
+
+    def _x(self, time: float) -> float:
+        start, end = self.span
+        return round(LEFT + (RIGHT - LEFT) * (time - start) / (end - start), 1)
+
+    def _y(self, size: float) -> float:
+        return round(self.floor - (self.floor - TOP) * size / self.ceiling, 1)
+
+    def _path(self, points: Iterable[Point]) -> str:
+        pixels = (f"{self._x(time)},{self._y(size)}" for time, size in points)
+        return " ".join(pixel for pixel, _ in itertools.groupby(pixels))
+
+
+def _round_values(low: float, high: float, most: int) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / most))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= most)
+    return [number * step for number in range(math.ceil(low / step), math.floor(high / step) + 1)]

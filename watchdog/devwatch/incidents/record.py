@@ -1,0 +1,126 @@
+"""Finding a record and reading it. The file may be cut off, damaged, foreign or from the future."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import msgspec
+
+from devwatch.errors import UserError
+from devwatch.incidents import entries
+from devwatch.incidents.entries import FILE_NAME, Entry, EventEntry, Header, SampleEntry
+from devwatch.incidents.storage import is_being_written
+
+E = TypeVar("E", bound=Entry)
+MOST_BYTES = 64 << 20
+_KNOWN_TYPES = {kind.__struct_config__.tag for kind in get_args(entries.AnyEntry)}
+_decoder = msgspec.json.Decoder(entries.AnyEntry)
+
+
+class _Label(msgspec.Struct):
+    """What every version's entries have in common."""
+
+    type: str
+    format: str = ""
+    version: int = 0
+
+
+@dataclass
+class Record:
+    header: Header
+    entries: list[Entry] = field(default_factory=list)  # in the file's order
+    is_cut_off: bool = False
+    is_live: bool = False  # its supervisor is still writing it
+
+    def all(self, kind: type[E]) -> list[E]:
+        return sorted((entry for entry in self.entries if isinstance(entry, kind)), key=lambda e: e.time)
+
+    def events(self, name: str) -> list[EventEntry]:
+        return [event for event in self.all(EventEntry) if event.event == name]
+
+    @property
+    def samples(self) -> list[SampleEntry]:
+        return self.all(SampleEntry)
+
+    @property
+    def end(self) -> float:
+        return max((entry.time for entry in self.entries), default=self.header.time)
+
+    def epoch(self, time: float) -> float:
+        return self.header.epoch + time - self.header.time
+
+
+def find(place: Path) -> Path:
+    """`place` is a record, a folder with one, or a folder of those: then the newest, finished if any is."""
+    try:
+        if place.is_file():
+            return place
+        if (place / FILE_NAME).is_file():
+            return place / FILE_NAME
+        found = [*place.glob("record-*.jsonl"), *place.glob(f"*/{FILE_NAME}")]
+        if found:
+            return max(found, key=lambda path: (not is_being_written(path), path.stat().st_mtime_ns))
+    except OSError as error:
+        raise UserError(f"{place}: cannot be read: {error.strerror}") from None
+    problem = "holds no incident; a healthy run leaves none" if place.exists() else "does not exist"
+    raise UserError(f"{place} {problem}. Give the folder that devwatch named when it wrote the incident")
+
+
+def load(path: Path) -> Record:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"is over {MOST_BYTES >> 20} MiB, too large for a devwatch record")
+        record = parse([path.read_bytes()])
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+    record.is_live = is_being_written(path)
+    return record
+
+
+@contextlib.contextmanager
+def blamed_for_nonsense(path: Path) -> Iterator[None]:
+    """A damaged entry can have the right shape and still hold what no machine could have read."""
+    try:
+        yield
+    except (OverflowError, TypeError) as error:
+        raise UserError(f"{path}: holds a value that makes no sense: {error}") from None
+
+
+def parse(chunks: Iterable[bytes]) -> Record:
+    """Reads up to the last whole entry. Raises ValueError if the first line is no header that we know."""
+    lines = _lines(chunks)
+    record = Record(_header(next(lines, b"")))
+    for line in lines:
+        try:
+            record.entries.append(_decoder.decode(line))
+        except (ValueError, RecursionError):
+            if (label := _label(line)) is None or label.type in _KNOWN_TYPES:
+                record.is_cut_off = True
+                break
+    return record
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    return (line for chunk in chunks for line in chunk.splitlines())
+
+
+def _header(line: bytes) -> Header:
+    label = _label(line)
+    if label is None or label.format != entries.FORMAT:
+        raise ValueError("is not a devwatch record")
+    if label.version > entries.VERSION:
+        raise ValueError(
+            f"has format version {label.version}, and this devwatch reads up to {entries.VERSION}; upgrade it"
+        )
+    return msgspec.json.decode(line, type=Header)
+
+
+def _label(line: bytes) -> _Label | None:
+    try:
+        return msgspec.json.decode(line, type=_Label)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,151 @@
+"""A report: the verdict and its evidence, as one page that needs no network, or as text."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from devwatch.config import tables
+from devwatch.config.schema import Config
+from devwatch.config.writing import as_toml
+from devwatch.incidents import charts
+from devwatch.incidents.case import Case
+from devwatch.incidents.entries import ConfigEntry, EventEntry
+from devwatch.incidents.plots import Plots
+from devwatch.incidents.record import Record
+from devwatch.incidents.verdict import Verdict, judge
+from devwatch.text import format_bytes, format_seconds, is_size, printable
+
+MOST_EVENTS, TEXT_PLOT_WIDTH = 200, 60
+_BARS = " ▁▂▃▄▅▆▇█"
+_UNTOLD_EVENTS = ("action_started", "rule_cleared")
+_UNTOLD_FIELDS = ("job", "pool", "total")
+
+
+class Table(NamedTuple):
+    title: str
+    columns: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+
+
+def as_page(record: Record) -> str:
+    import jinja2  # 50 ms that the text does not need
+
+    verdict, config = judge(record), _last_config(record)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.jinja").render(
+        verdict=verdict,
+        notices=list(_notices(record)),
+        plots=Plots(verdict.case, config),
+        frame=charts,
+        tables=_tables(verdict),
+        config=as_toml(config).splitlines() if config else [],
+    )
+
+
+def as_text(record: Record) -> str:
+    verdict = judge(record)
+    lines = [*verdict.for_terminal(), "", *_notices(record), *_text_plot(verdict.case)]
+    for table in _tables(verdict):
+        rows = [tuple(map(printable, row)) for row in (table.columns, *table.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", table.title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    return "\n".join(map(printable, lines))
+
+
+def clock(record: Record, moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.epoch(moment)))
+
+
+def _notices(record: Record) -> Iterator[str]:
+    header, length = record.header, format_seconds(record.end - record.header.time)
+    writer = f"devwatch {header.command} {header.devwatch}"
+    yield f"{length} from {clock(record, header.time)} on {header.host}, recorded by {writer}."
+    if record.is_live:
+        yield "The run is still going on."
+    elif record.is_cut_off:
+        yield "The record is cut off, and was read up to its last whole entry."
+
+
+def _last_config(record: Record) -> Config | None:
+    """Another release's may not load, and the rest still tells."""
+    with contextlib.suppress(IndexError, ValueError):
+        return tables.build(Config, record.all(ConfigEntry)[-1].tables)
+    return None
+
+
+def _text_plot(case: Case) -> Iterator[str]:
+    points = [(s.time, used) for s in case.record.samples if (used := case.used_in(s)) is not None]
+    if case.reading and (total := case.reading.total) and points[-1][0] > points[0][0]:
+        start, length = points[0][0], points[-1][0] - points[0][0]
+        peaks: dict[int, int] = {}
+        for moment, used in points:
+            column = round((moment - start) / length * (TEXT_PLOT_WIDTH - 1))
+            peaks[column] = max(used, peaks.get(column, 0))
+        for column in range(1, TEXT_PLOT_WIDTH):
+            peaks.setdefault(column, peaks[column - 1])
+        bars = "".join(_BARS[max(0, min(8, round(8 * peaks[column] / total)))] for column in sorted(peaks))
+        yield from ("", f"Use of {case.reading.source}, out of {format_bytes(total)}", f"  |{bars}|")
+
+
+def _tables(verdict: Verdict) -> list[Table]:
+    case, suspect = verdict.case, verdict.cause.suspect
+    census = suspect.census if suspect else next((entry.census for entry in case.censuses), None)
+    holders = [
+        (
+            f"{holder.name} ({holder.scope})",
+            f"{holder.dtype} {holder.shape} on {holder.device}",
+            f"{holder.before.count:,}, {format_bytes(holder.before.size)}" if holder.before else "",
+            f"{holder.now.count:,}, {format_bytes(holder.now.size)}",
+            f"{holder.now.graphs:,}",
+        )
+        for holder in (census.holders if census else ())
+    ]
+    stack = [tuple(frame.rpartition(" in ")[::2]) for frame in (census.stack if census else ())]
+    found = [
+        Table("Live tensors", ("holder", "mostly", "first census", "last census", "with a graph"), holders),
+        Table("Python stack at the last census", ("where", "function"), stack),
+        Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(case))),
+        Table("Agents", ("PID", "steps", "training state", "devices"), list(_agents(case))),
+        Table("Events", ("time", "event", "details"), list(_events(case))),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _processes(case: Case) -> Iterator[tuple[str, ...]]:
+    peaks: dict[int, int] = {}
+    for entry in case.record.samples:
+        for sizes in entry.held.get(case.job_id or "", {}).values():
+            peaks |= {pid: size for pid, size in sizes.items() if size > peaks.get(pid, 0)}
+    for pid, process in sorted(case.processes.items()):
+        peak = format_bytes(peaks[pid]) if pid in peaks else ""
+        yield str(pid), str(process.parent), process.role, peak, process.command
+
+
+def _agents(case: Case) -> Iterator[tuple[str, ...]]:
+    for agent in case.tree.agents if case.tree else ():
+        devices = "; ".join(map(_fields, agent.devices))
+        yield str(agent.pid), f"{agent.steps:,}", format_bytes(agent.state_bytes or 0), devices
+
+
+def _events(case: Case) -> Iterator[tuple[str, ...]]:
+    record = case.record
+    events = record.all(EventEntry) if record.header.command == "exec" else case.events
+    for event in [event for event in events if event.event not in _UNTOLD_EVENTS][-MOST_EVENTS:]:
+        yield f"{event.time - record.header.time:,.1f} s", event.event, _fields(event.fields)
+
+
+def _fields(fields: dict[str, Any]) -> str:
+    def readable(key: str, value: Any) -> str:
+        return format_bytes(value) if is_size(key) and type(value) is int else str(value)
+
+    told = ((key, value) for key, value in fields.items() if key not in _UNTOLD_FIELDS and value != "")
+    return ", ".join(f"{key} {readable(key, value)}" for key, value in told)

@@ -1,0 +1,135 @@
+"""Records on disk: written off the loop, private to their owner, and bounded in size and number."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from devwatch.incidents.entries import FILE_NAME
+from devwatch.incidents.history import History
+from devwatch.writer import Writer, write_all
+
+REPORT_NAME = "report.html"
+MOST_APPENDED_BYTES = 1 << 20  # after which the file is written afresh, thinned
+EARLIER_RECORDS = 5  # in one run's folder, from tries that a scheduler requeued
+DAEMON_INCIDENTS = 20
+CLOSE_SECONDS, BATCH_SECONDS = 2.0, 0.5
+
+
+class RecordFile:
+    """Follows a History from the start, so that it survives the kill of everything."""
+
+    def __init__(self, folder: Path, history: History) -> None:
+        self.path = folder / FILE_NAME
+        self.problem: str | None = None  # why the file is behind
+        self._history = history
+        self._descriptor: int | None = None
+        self._appended = 0
+        self._batch, self._batch_due = b"", 0.0
+        self._writer: Writer[Callable[[], None]] = Writer(self._attempt, lambda _count: self._fall_behind)
+        self._writer.put(self._set_earlier_aside)
+        self.rewrite()
+
+    def append(self, lines: bytes, *, can_wait: bool = False) -> None:
+        """Waking the writer costs as much as a sample, so calm samples go out together."""
+        self._appended += len(lines)
+        self._batch += lines
+        if self._appended > MOST_APPENDED_BYTES:
+            self.rewrite()
+        elif not can_wait or time.monotonic() >= self._batch_due:
+            batch, self._batch, self._batch_due = self._batch, b"", time.monotonic() + BATCH_SECONDS
+            self._writer.put(lambda: self._append(batch))
+
+    def rewrite(self) -> None:
+        lines, self._appended, self._batch = self._history.lines(), 0, b""
+        self._writer.put(lambda: self._replace(lines))
+
+    def remove(self) -> None:
+        self._writer.put(self.path.unlink)
+        self.close()
+
+    def close(self) -> None:
+        """Blocks, but not for ever on a hung disk."""
+        self._writer.put(self._close)
+        closed = threading.Event()
+        self._writer.put(closed.set)
+        if not closed.wait(CLOSE_SECONDS):
+            self._fall_behind()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except OSError as error:
+            self.problem = error.strerror
+
+    def _fall_behind(self) -> None:
+        self.problem = "the disk is too slow"
+
+    def _append(self, lines: bytes) -> None:
+        if self._descriptor is not None and self.problem is None:  # a gap would spoil the replay
+            write_all(self._descriptor, lines)
+
+    def _replace(self, lines: Iterable[bytes]) -> None:
+        descriptor = _publish(self.path, lines)
+        self._close()
+        self._descriptor, self.problem = descriptor, None
+
+    def _close(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    def _set_earlier_aside(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.path.rename(self.path.with_stem(f"record-{_stamp(self.path.stat().st_mtime)}"))
+            for old in sorted(self.path.parent.glob("record-*.jsonl"))[:-EARLIER_RECORDS]:
+                old.unlink()
+
+
+def daemon_folder(output_dir: Path, number: int) -> Path:
+    return output_dir / f"incident-{_stamp(time.time())}-{number:04}"
+
+
+def write_daemon_incident(folder: Path, lines: Iterable[bytes]) -> None:
+    """Blocks. Of older incidents it removes only what devwatch wrote."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    os.close(_publish(folder / FILE_NAME, lines))
+    records = sorted(folder.parent.glob(f"incident-*/{FILE_NAME}"), key=lambda path: path.stat().st_mtime_ns)
+    for old in records[:-DAEMON_INCIDENTS]:
+        old.unlink()
+        with contextlib.suppress(OSError):
+            old.with_name(REPORT_NAME).unlink(missing_ok=True)
+            old.parent.rmdir()
+
+
+def is_being_written(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _publish(path: Path, lines: Iterable[bytes]) -> int:
+    """Replaces the file whole or not at all. Its lock tells readers that the run goes on."""
+    draft = path.with_name(f".{path.name}.draft")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    try:
+        with contextlib.suppress(OSError):  # Lustre is often mounted without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.writelines(lines)
+        draft.replace(path)
+    except BaseException:
+        os.close(descriptor)
+        draft.unlink(missing_ok=True)
+        raise
+    return descriptor
+
+
+def _stamp(epoch: float) -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.localtime(epoch))

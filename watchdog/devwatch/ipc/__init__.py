@@ -1,0 +1,1 @@
+"""The supervisor's Unix socket, and who may say what on it."""

@@ -1,0 +1,32 @@
+"""Which process a peer may speak for: itself or, as `exec`, a child of its own that runs as the same user."""
+
+import contextlib
+import re
+
+import psutil
+
+from devwatch.ipc.peers import Peer
+from devwatch.sources.kernel_files import read_optional
+
+_MOST_CHILDREN = 64
+_INNERMOST_PID = re.compile(rb"\nNSpid:[\t\d]*\t(\d+)\n")
+
+
+def spoken_for(peer: Peer) -> psutil.Process | None:
+    if not peer.pid:  # it is outside our PID namespace
+        return None
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(_job_pid(peer) if peer.hello.role == "exec" else peer.pid)
+        if peer.pid in (process.pid, process.ppid()) and peer.uid in (0, process.uids().effective):
+            return process
+    return None
+
+
+def _job_pid(peer: Peer) -> int:
+    """In a container, `exec` knows its job by another PID than we do."""
+    children = read_optional(f"/proc/{peer.pid}/task/{peer.pid}/children").split()[:_MOST_CHILDREN]
+    for child in map(int, children):
+        inner = _INNERMOST_PID.search(read_optional(f"/proc/{child}/status"))
+        if inner and int(inner[1]) == peer.hello.job_pid:
+            return child
+    return peer.hello.job_pid

@@ -1,0 +1,188 @@
+"""The supervisor's end of one connection: to an agent, to an `exec` that speaks for its job, or to a client.
+
+The other end may be anybody. Its messages are bounded in size and rate, and checked against these structs.
+"""
+
+import contextlib
+import itertools
+import math
+import socket
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, Any, Literal, TypedDict
+
+import anyio
+import msgspec
+from anyio.streams.memory import MemoryObjectSendStream
+from msgspec import Meta, Struct
+
+from devwatch import protocol
+from devwatch.ipc.rate_limit import TokenBucket
+from devwatch.model import Level, Outcome, Result
+
+BYTES_PER_SECOND, BURST_BYTES = 512 << 10, 1 << 20  # from all of one user's connections
+LEAST_CHARGE = 1 << 10  # for a message, and for a read: a byte at a time is no way around the rate
+READ_BYTES = 8 << 10
+DELIVERY_SECONDS = 2.0
+LONGEST_WORK_SECONDS = 3600.0  # however much progress is reported
+# How much later than its own deadline an agent may answer: its listener needs the GIL to notice.
+ANSWER_SLACK_SECONDS = 2.0
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Words = Annotated[str, Meta(max_length=4096)]
+
+
+class Hello(Struct):
+    role: Literal["agent", "exec", "client"]
+    dry_run: bool = False
+    job_pid: Count = 0
+
+
+class DeviceFigures(TypedDict, total=False):
+    kind: Words
+    index: Count
+    uuid: Words | None
+    environ: Annotated[dict[str, Words], Meta(max_length=32)]
+    allocated: Count
+    reserved: Count
+    retries: Count | None
+
+
+class State(Struct):
+    dry_run: bool | None = None  # an `exec`'s, which a reload can change
+    steps: Count = 0
+    state_bytes: Count | None = None
+    devices: Annotated[list[DeviceFigures], Meta(max_length=256)] = []
+
+
+class Answer(Struct):
+    """A `result`, or `progress` towards one."""
+
+    id: int
+    outcome: Outcome | None = None
+    detail: Words | None = None
+    freed_bytes: Count | None = None
+    written_bytes: Count | None = None
+    total_bytes: Count | None = None
+
+
+class Report(Struct):
+    """An `event` message."""
+
+    event: Annotated[str, Meta(pattern=r"^[a-z_]{1,40}$")]
+    level: Level = "info"
+    fields: Annotated[dict[str, Words | int | float | bool | None], Meta(max_length=32)] = {}
+
+
+def read_rate_limit() -> TokenBucket:
+    return TokenBucket(BYTES_PER_SECOND, BURST_BYTES)
+
+
+class Channel:
+    """Messages over a non-blocking socket."""
+
+    def __init__(self, connection: socket.socket, allowance: TokenBucket | None = None) -> None:
+        self.connection = connection
+        self._rate_limit = allowance or read_rate_limit()
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        """Never blocks. An end that has stopped reading is cut off."""
+        try:
+            self.connection.sendall(protocol.encode(kind, **fields))
+        except OSError:
+            with contextlib.suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RDWR)
+
+    async def deliver(self, kind: str, /, **fields: Any) -> None:
+        """For a last message, which may be longer than the socket holds."""
+        unsent = memoryview(protocol.encode(kind, **fields))
+        with anyio.move_on_after(DELIVERY_SECONDS), contextlib.suppress(OSError):
+            while unsent:
+                await anyio.wait_writable(self.connection)
+                unsent = unsent[self.connection.send(unsent) :]
+
+    async def messages(self) -> AsyncGenerator[protocol.Message, None]:
+        """Ends with the connection. Raises ValueError on anything that is not a message."""
+        unread = b""
+        while received := await self._receive():
+            await self._rate_limit.spend(max(len(received), LEAST_CHARGE))
+            *lines, unread = (unread + received).split(b"\n")
+            if max(map(len, (unread, *lines))) > protocol.MAX_MESSAGE_BYTES:
+                raise ValueError("the message is too long")
+            for number, line in enumerate(lines):
+                if number:
+                    await self._rate_limit.spend(LEAST_CHARGE)
+                yield protocol.decode(line)
+
+    async def _receive(self) -> bytes:
+        await anyio.wait_readable(self.connection)
+        try:
+            return self.connection.recv(READ_BYTES)
+        except OSError:
+            return b""
+
+
+class Peer:
+    def __init__(self, channel: Channel, pid: int, uid: int, hello: Hello) -> None:
+        self.channel, self.pid, self.uid, self.hello = channel, pid, uid, hello
+        self.state = State()
+        self.connected = True
+        self.last_save: Report | None = None
+        self.heard_on: dict[str, object] = {}  # by event, the occasion on which it was last logged
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
+
+    @property
+    def dry_run(self) -> bool:
+        return self.hello.dry_run if self.state.dry_run is None else self.state.dry_run
+
+    @property
+    def steps(self) -> int:
+        return self.state.steps
+
+    async def request(
+        self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
+    ) -> Result:
+        """Waits for the result for `timeout`. With `on_progress`, that is counted anew from each sign of it."""
+        patience = timeout + ANSWER_SLACK_SECONDS
+        deadline = anyio.current_time() + patience + (LONGEST_WORK_SECONDS if on_progress else 0)
+        request_id = next(self._ids)
+        sender, answers = anyio.create_memory_object_stream[Answer](math.inf)
+        self._waiting[request_id] = sender
+        self.channel.send("request", id=request_id, action=action, timeout=timeout, **options)
+        try:
+            while self.connected or answers.statistics().current_buffer_used:
+                with anyio.fail_after(min(patience, deadline - anyio.current_time())):
+                    answer = await answers.receive()
+                if answer.outcome:
+                    return Result(answer.outcome, answer.detail, answer.freed_bytes)
+                if on_progress:
+                    on_progress(answer)
+        except TimeoutError:
+            return Result("timed_out", f"process {self.pid} did not answer")
+        except anyio.EndOfStream:
+            pass
+        finally:
+            self._waiting.pop(request_id).close()
+            answers.close()
+        return Result("failed", f"the connection to process {self.pid} was lost")
+
+    def receive(self, message: protocol.Message) -> Report | None:
+        """Takes in a message, and returns it if it is for the log."""
+        kind = message.get("type")
+        if kind == "state":
+            self.state = msgspec.convert(message, State)
+        elif kind in ("result", "progress"):
+            answer = msgspec.convert(message, Answer)
+            if answer.id in self._waiting:
+                self._waiting[answer.id].send_nowait(answer)
+        elif kind == "event":
+            report = msgspec.convert(message, Report)
+            if report.event == "checkpoint_saved":
+                self.last_save = report
+            return report
+        return None
+
+    def disconnect(self) -> None:
+        self.connected = False
+        for sender in self._waiting.values():
+            sender.close()

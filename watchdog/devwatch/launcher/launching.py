@@ -1,0 +1,79 @@
+"""Starts `exec`'s job so that neither it nor its user can tell that there is a wrapper.
+
+The job keeps our descriptors and our process group. So the terminal, pipelines, Ctrl-Z and `fg` work by
+themselves, and the job runs on if devwatch is killed.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from devwatch.errors import UserError
+from devwatch.launcher.relay import SignalRelay
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class CannotStartError(UserError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class Launch:
+    """All that is ready before the job starts, so that the supervisor can load afterwards."""
+
+    argv: Sequence[str]
+    environ: Mapping[str, str]
+    fractions: Mapping[str, float]
+    limit: int | None
+    restarts: int
+    listener: socket.socket
+    address: str
+    folder: Path | None
+    folder_problem: str | None
+    relay: SignalRelay = field(default_factory=SignalRelay)
+    process: subprocess.Popen[bytes] = field(init=False)
+
+    def start(self) -> None:
+        _adopt_orphans()
+        self.process = spawn(self.argv, self.environ)
+        self.relay.start(self.process)
+
+
+def spawn(argv: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(argv, env=environ, close_fds=False)
+    except FileNotFoundError:
+        raise CannotStartError(f"{argv[0]}: command not found", 127) from None
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell would run
+            return spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv], environ)
+        raise CannotStartError(f"{argv[0]}: {error.strerror}", 126) from None
+
+
+def _adopt_orphans() -> None:
+    """Makes the job's orphans our children instead of init's, so that the last kill can still find them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def end_as(returncode: int) -> NoReturn:
+    """Exits with the job's code, or dies of its signal, so that a shell loop stops on Ctrl-C."""
+    if returncode < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the job's
+        with contextlib.suppress(OSError):
+            signal.signal(-returncode, signal.SIG_DFL)
+        os.kill(os.getpid(), -returncode)
+    os._exit(128 - returncode if returncode < 0 else returncode)  # PID 1 cannot signal itself

@@ -1,0 +1,100 @@
+"""What `status` and `top` are told. A user sees the machine's pools, and only their own jobs."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from devwatch.model import Event, Job, Reading, Sample
+from devwatch.outputs.views import job_view, reading_view
+from devwatch.policy import engine
+from devwatch.processes.job import LiveJob
+from devwatch.processes.registry import JobRegistry
+
+KEPT_EVENTS, SHOWN_EVENTS = 500, 40
+MOST_ROWS = 1000  # of each kind
+LONGEST_TEXT = 200
+_UNREMARKABLE = frozenset({"sample", "action_started", "checkpoint_progress"})
+# Of an event about no job, these fields are for everybody. Others can quote the config or name a process.
+_PUBLIC_EVENTS = ("started", "rule_", "source_", "config_", "sampling_gap")
+_PUBLIC_FIELDS = frozenset({"rule", "source", "total", "free", "seconds_left", "seconds", "version"})
+
+
+class StatusView:
+    def __init__(self, registry: JobRegistry) -> None:
+        self._registry = registry
+        self._sample = Sample(0.0, ())
+        self._state: engine.State = {}
+        self._events: deque[tuple[Event, int | None]] = deque(maxlen=KEPT_EVENTS)  # with its job's owner
+
+    def observe(self, sample: Sample, state: engine.State) -> None:
+        self._sample, self._state = sample, state
+
+    def hear(self, event: Event) -> None:
+        if event.name not in _UNREMARKABLE:
+            self._events.append((event, self._owner_of(event.fields.get("pid"))))
+
+    def as_seen_by(self, uid: int) -> dict[str, Any]:
+        sees_all = uid in (0, os.geteuid())
+        jobs = [(job, live) for job in self._sample.jobs if (live := self._registry.jobs.get(job.id))]
+        own = [(job, live) for job, live in jobs if sees_all or live.uid == uid]
+        # A cgroup or a container's /dev/shm that only other users' jobs draw on is their business.
+        private = {pool for job, _ in jobs for pool in job.use} - {pool for job, _ in own for pool in job.use}
+        readings = [
+            r for r in self._sample.readings if r.is_device or r.kind == "host" or r.pool not in private
+        ]
+        own.sort(key=lambda pair: _weight(pair[0]), reverse=True)
+        return {
+            "readings": [self._reading(reading) for reading in readings[:MOST_ROWS]],
+            "jobs": [_job(job, live, readings) for job, live in own[:MOST_ROWS]],
+            "other_jobs": len(jobs) - len(own[:MOST_ROWS]),
+            "rules": self._rules(readings),
+            "events": list(self._events_for(None if sees_all else uid))[-SHOWN_EVENTS:],
+        }
+
+    def _reading(self, reading: Reading) -> dict[str, Any]:
+        current = engine.state_of(self._state, reading) if reading.free is not None else None
+        view = reading_view(reading, self._sample.fractions)
+        return view | {"seconds_left": current and current.pool.seconds_left}
+
+    def _rules(self, readings: list[Reading]) -> list[dict[str, Any]]:
+        rules = [
+            {"rule": watch.rule.name, "source": reading.source, "pool": reading.pool, "state": timer.status}
+            for reading in readings
+            if (current := engine.state_of(self._state, reading))
+            for watch, timer in zip(current.watches, current.timers, strict=True)
+        ]
+        return sorted(rules, key=lambda rule: rule["state"] == "clear")[:MOST_ROWS]
+
+    def _events_for(self, uid: int | None) -> Iterator[dict[str, Any]]:
+        for event, owner in self._events:
+            if uid is None or owner == uid:
+                fields = dict(event.fields)
+            elif owner is None and event.name.startswith(_PUBLIC_EVENTS):
+                fields = {key: value for key, value in event.fields.items() if key in _PUBLIC_FIELDS}
+            else:
+                continue
+            fields = {key: v[:LONGEST_TEXT] if isinstance(v, str) else v for key, v in fields.items()}
+            yield fields | {"timestamp": event.timestamp, "level": event.level, "event": event.name}
+
+    def _owner_of(self, pid: object) -> int | None:
+        if pid is None or pid == os.getpid():
+            return None
+        return job.uid if (job := self._registry.job_with(pid)) else 0
+
+
+def _job(job: Job, live: LiveJob, readings: list[Reading]) -> dict[str, Any]:
+    return job_view(job, readings, may_signal=live.may_signal) | {
+        "script": live.script,
+        "uid": live.uid,
+        "priority": job.priority,
+        "cached": {r.source: job.cached[r.pool] for r in readings if r.pool in job.cached},
+        "protected": job.protected,
+        "under_exec": live.under_exec,
+        "agents": len(live.agents),
+        "activity": live.ending or ("checkpoint" if live.saving else None),
+    }
+
+
+def _weight(job: Job) -> int:
+    return sum(use or 0 for use in job.use.values())

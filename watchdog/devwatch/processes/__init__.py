@@ -1,0 +1,1 @@
+"""Finding, measuring and signalling the process trees of jobs."""

@@ -1,0 +1,89 @@
+"""Keeps the list of jobs, their processes and their measurements fresh, beside the sampling loop."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from devwatch.config.schema import Selector
+from devwatch.ipc.peers import Peer, Report
+from devwatch.model import Emit
+from devwatch.processes.job import LiveJob
+from devwatch.processes.table import ProcessTable
+
+SHORTEST_GAP, LONGEST_GAP = 0.1, 1.0
+# The share of one core, and of the jobs' time, that measuring may take.
+CALM_DUTY, WARY_DUTY, HURRIED_DUTY = 0.002, 0.01, 0.1
+
+
+class JobRegistry(ABC):
+    def __init__(self, emit: Emit) -> None:
+        self.jobs: dict[str, LiveJob] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._emit = emit
+        self._table = ProcessTable()
+        self._hurried = False
+        self._prompted = anyio.Event()
+
+    @abstractmethod
+    async def admit(self, peer: Peer) -> bool:
+        """Whether a peer that has said hello may stay."""
+
+    @abstractmethod
+    def hear(self, peer: Peer, report: Report) -> None: ...
+
+    @abstractmethod
+    async def _scan(self) -> None: ...
+
+    def select(self, selectors: Sequence[Selector]) -> None:  # noqa: B027 - only the daemon selects
+        """Takes up a new config's [[job]] tables."""
+
+    def job_with(self, pid: object) -> LiveJob | None:
+        return next((job for job in self.jobs.values() if pid == job.pid or pid in job.tree.members), None)
+
+    def dismiss(self, peer: Peer) -> None:
+        for job in self.jobs.values():
+            if peer in job.agents:
+                job.agents.remove(peer)
+
+    def hurry(self, *, hurried: bool) -> None:
+        """While a pool is falling, who is taking it must be known quickly."""
+        if hurried and not self._hurried:
+            self.prompt()
+        self._hurried = hurried
+
+    def prompt(self) -> None:
+        self._prompted.set()
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            while True:
+                began = time.thread_time()
+                await self._scan()
+                for job in self.jobs.values():
+                    if self._is_due(job):
+                        tasks.start_soon(job.meter.measure)  # apart, so that one stuck job holds up no other
+                shortest = min(LONGEST_GAP, max(SHORTEST_GAP, (time.thread_time() - began) / HURRIED_DUTY))
+                with anyio.move_on_after(
+                    None if self._is_idle else shortest if self._hurried else LONGEST_GAP
+                ):
+                    await self._prompted.wait()
+                if self._prompted.is_set():
+                    self._prompted = anyio.Event()
+
+    @property
+    def _is_idle(self) -> bool:
+        """Whether there is nothing to look for until the next prompt."""
+        return False
+
+    def _is_due(self, job: LiveJob) -> bool:
+        if job.meter.is_busy:
+            return False
+        if self._hurried or job.meter.pids != job.tree.members.keys():
+            duty = HURRIED_DUTY
+        else:
+            # Workers that dirty shared pages show in nothing but a measurement, and RSS bounds what they can.
+            resident = sum(map(sum, job.memory.measurement.resident.values()))
+            duty = WARY_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
+        return time.monotonic() - job.meter.taken_at >= job.meter.cost * len(self.jobs) / duty

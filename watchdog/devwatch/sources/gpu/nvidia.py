@@ -1,0 +1,89 @@
+"""NVIDIA GPUs and their MIG slices, through NVML. Only a probe imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from devwatch.model import Reading
+from devwatch.sources.gpu.backends import DriverError
+from devwatch.sources.host import Host
+
+_FIXES = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "look for an Xid in dmesg, then reset the GPU or reboot",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the driver was upgraded, so reload its module or reboot",
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "install the driver's utilities",
+    pynvml.NVML_ERROR_NO_PERMISSION: "let this user open /dev/nvidia*",
+}
+
+
+class Driver:
+    def __init__(self, root: Path) -> None:
+        self._host = Host(root)
+        _required(pynvml.nvmlInit)
+
+    def count(self) -> int:
+        return int(_required(pynvml.nvmlDeviceGetCount))
+
+    def read(self, index: int) -> list[Reading]:
+        gpu = _required(pynvml.nvmlDeviceGetHandleByIndex, index)
+        mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, gpu)
+        if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return [self._read(f"cuda:{index}", gpu)]
+        # Slices can be cut anew at any time, and their handles are reused, so none is kept.
+        slices = [
+            self._read(f"cuda:{index}.{slot}", handle)
+            for slot in range(_required(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu))
+            if (handle := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot)) is not None
+        ]
+        no_slice = "MIG is on, but no slice is visible; create one with `nvidia-smi mig`"
+        return slices or [replace(_identify(f"cuda:{index}", gpu), reason=no_slice)]
+
+    def _read(self, source: str, handle: Any) -> Reading:
+        device = _identify(source, handle)
+        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        if memory is not None and memory.total:
+            return replace(device, total=memory.total, free=memory.free, processes=_processes(handle))
+        return replace(self._host.shared_with(device), processes=_processes(handle))  # GB10, Jetson
+
+
+def _identify(source: str, handle: Any) -> Reading:
+    uuid = _optional(pynvml.nvmlDeviceGetUUID, handle) or f"nvidia-{source}"
+    return Reading(source, uuid, name=_optional(pynvml.nvmlDeviceGetName, handle))
+
+
+def _processes(handle: Any) -> dict[int, int] | None:
+    try:
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        listed += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    except (pynvml.NVMLError, DriverError):
+        return None
+    # Both lists give a process's whole use. None and 0 both mean that the driver cannot tell.
+    known = {process.pid: process.usedGpuMemory for process in listed if process.usedGpuMemory}
+    return None if listed and not known else known
+
+
+def _required(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        raise _explained(error) from None
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    """None where this device or driver has no such thing."""
+    try:
+        return call(*arguments)
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound, pynvml.NVMLError_FunctionNotFound):
+        return None
+    except pynvml.NVMLError as error:
+        raise _explained(error) from None
+
+
+def _explained(error: Any) -> DriverError:
+    return DriverError(f"NVML: {str(error).rstrip('.')}; {_FIXES.get(error.value, 'check `nvidia-smi`')}")

@@ -1,0 +1,107 @@
+"""Who a job's processes are, for the record: their commands, their roles, and what their agents see."""
+
+import contextlib
+import heapq
+import time
+from collections.abc import Callable, Hashable, Sequence
+
+import psutil
+
+from devwatch.incidents import redaction
+from devwatch.incidents.entries import AgentView, Entry, Process, TreeEntry
+from devwatch.ipc.peers import Peer
+from devwatch.processes import roles
+from devwatch.processes.job import LiveJob
+from devwatch.threads import off_loop
+
+MOST_PROCESSES, MOST_AGENTS, MOST_DEVICES = 64, 16, 16
+LONGEST_COMMAND = 400
+SURVEY_SECONDS = 0.5
+_SPAWNED = "--multiprocessing-fork"  # a worker that was not forked has this in its command
+_FIGURES = ("kind", "index", "allocated", "reserved", "retries")
+
+
+class ProcessSnapshot:
+    def __init__(self, job: LiveJob, secrets: Sequence[str], note: Callable[[Hashable, Entry], None]) -> None:
+        self._job, self._secrets, self._note = job, secrets, note
+        self._processes: dict[int, Process] = {}  # with the last to leave, since a tree shrinks as it dies
+        self._agents: list[AgentView] = []
+        self._surveyed: object = None
+        self._due = 0.0
+
+    def held(self) -> dict[str, dict[int, int]]:
+        """Bytes by role and PID. Beyond the largest processes, a role's are summed under PID 0."""
+        sizes, held = self._job.memory.by_process, dict[str, dict[int, int]]()
+        largest = self._largest() if len(sizes) > MOST_PROCESSES else sizes
+        for pid, size in sizes.items():
+            known = self._processes.get(pid)
+            group = held.setdefault(
+                known.role if known else "trainer" if pid == self._job.pid else "other", {}
+            )
+            key = pid if pid in largest else 0
+            group[key] = group.get(key, 0) + size
+        return held
+
+    def begin_survey(self, now: float) -> bool:
+        """True if the tree has changed, and then `survey` must follow."""
+        if now < self._due:
+            return False
+        outline = set(self._job.tree.members), {peer.pid: bool(peer.steps) for peer in self._job.agents}
+        if outline == self._surveyed:
+            self._due = now + SURVEY_SECONDS
+            return False
+        self._surveyed, self._due = outline, float("inf")  # so a stuck process costs one thread, not many
+        return True
+
+    async def survey(self) -> None:
+        members = self._job.tree.members
+        chosen = [members[pid] for pid in {self._job.pid, *self._largest()} if pid in members]
+        trainers = {process.pid for process in roles.ranks(self._job)}
+        below = {process.pid for process in self._job.tree.descendants(roles.ranks(self._job))}
+        found = await off_loop(lambda: self._describe(chosen))
+        for process, is_loader in found:
+            if process.pid in trainers:
+                process.role = "trainer"
+            elif is_loader and process.pid in below:
+                process.role = "worker"
+            self._processes.pop(process.pid, None)
+            self._processes[process.pid] = process
+        self._processes = dict(list(self._processes.items())[-2 * MOST_PROCESSES :])
+        self._due = time.monotonic() + SURVEY_SECONDS
+        self.publish()
+
+    def publish(self) -> None:
+        self._agents = list(map(_view_of, self._job.agents[:MOST_AGENTS])) or self._agents
+        entry = TreeEntry(time.monotonic(), self._job.id, list(self._processes.values()), self._agents)
+        self._note(("tree", self._job.id), entry)
+
+    def _largest(self) -> set[int]:
+        sizes = self._job.memory.by_process
+        return set(heapq.nlargest(MOST_PROCESSES, self._job.tree.members, key=lambda pid: sizes.get(pid, 0)))
+
+    def _describe(self, members: list[psutil.Process]) -> list[tuple[Process, bool]]:
+        """Each with whether it looks like a loader's worker. Reading a command line can block."""
+        secrets, found = list(self._secrets), []
+        with contextlib.suppress(psutil.Error):
+            secrets += redaction.secrets_in(self._job.tree.root.environ())
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                if argv := member.cmdline():  # a dying process has none
+                    command = redaction.redact_command(argv, secrets)[:LONGEST_COMMAND]
+                    is_loader = argv == _parents_argv(member) or _SPAWNED in argv
+                    found.append((Process(member.pid, member.ppid(), "other", command), is_loader))
+        return found
+
+
+def _parents_argv(process: psutil.Process) -> list[str]:
+    parent = process.parent()
+    return parent.cmdline() if parent else []
+
+
+def _view_of(peer: Peer) -> AgentView:
+    """Only the allocator's counters: an agent's figures also quote its environment."""
+    devices = [
+        {key: value for key, value in figures.items() if key in _FIGURES}
+        for figures in peer.state.devices[:MOST_DEVICES]
+    ]
+    return AgentView(peer.pid, peer.steps, peer.state.state_bytes, devices)
