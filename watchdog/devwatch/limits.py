@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from devwatch.errors import UserError
-
-TYPE_CHECKING = False  # `exec` checks the limits before the job starts, so this module loads nothing
-if TYPE_CHECKING:
-    from devwatch.model import Reading
+from devwatch.model import Reading
 
 # For each kind of source, the variables that limit it. The first that is set wins.
 VARIABLES = {

@@ -62,6 +62,8 @@ class Job:
     protected: bool = False
     cached: Mapping[str, int] = field(default_factory=dict)  # by pool: reserved, with no live tensor in it
     failed_allocations: Mapping[str, int] = field(default_factory=dict)  # by pool, since it started
+    # By pool: the share of its recent fall that each job under another `exec` has taken.
+    peer_shares: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,26 +4,29 @@ import time
 
 from devwatch.actions.context import ActionContext
 from devwatch.config.schema import EmptyCache, Synchronize
+from devwatch.ipc.peers import ask_all
 from devwatch.model import Result
+from devwatch.policy import timing
 from devwatch.processes.job import LiveJob
 
-# A release costs the job a garbage collection and a cold cache. Releases that gain little are spaced out.
 WORTHWHILE_BYTES = 4 << 20
-FUTILE_BEFORE_BACKING_OFF = 3
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 15.0, 900.0
 
 
-async def synchronize(action: Synchronize, _context: ActionContext, job: LiveJob) -> Result:
-    return await job.ask_agents("synchronize", action.timeout)
+async def synchronize(action: Synchronize, context: ActionContext, job: LiveJob) -> Result:
+    return await _ask(action, context, job)
 
 
 async def empty_cache(action: EmptyCache, context: ActionContext, job: LiveJob) -> Result:
-    excess = job.futile_releases - FUTILE_BEFORE_BACKING_OFF
-    wait = min(FIRST_WAIT_SECONDS * 2 ** min(excess, 10), LONGEST_WAIT_SECONDS) if excess >= 0 else 0
-    if time.monotonic() - job.released_at < wait and context.to_be_stopped is not job:
+    is_backing_off = time.monotonic() - job.released_at < timing.release_back_off(job.futile_releases)
+    if is_backing_off and not context.before_stop:
         return Result("skipped", f"the last {job.futile_releases} releases freed little")
-    result = await job.ask_agents("empty_cache", action.timeout)
+    result = await _ask(action, context, job)
     if result.freed_bytes is not None:
         job.released_at = time.monotonic()
         job.futile_releases = 0 if result.freed_bytes >= WORTHWHILE_BYTES else job.futile_releases + 1
     return result
+
+
+async def _ask(action: Synchronize | EmptyCache, context: ActionContext, job: LiveJob) -> Result:
+    timeout = timing.affordable_wait(action.timeout, context.seconds_left if context.before_stop else None)
+    return await ask_all(job.agents, action.name, timeout) if job.agents else job.without_agent

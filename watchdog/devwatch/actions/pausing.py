@@ -1,4 +1,4 @@
-"""Buys time for a save by pausing the loader workers that would fill the pool meanwhile. Never the trainer."""
+"""Buys time for a save by pausing the workers that would fill the pool meanwhile. Never the trainer."""
 
 import contextlib
 import signal
@@ -8,49 +8,28 @@ from collections.abc import Iterator, Sequence
 import anyio
 import psutil
 
-from devwatch.actions.context import ActionContext
-from devwatch.processes.job import LiveJob
+from devwatch.model import Emit
+from devwatch.policy.messages import Request
+from devwatch.processes.program import Program
 from devwatch.processes.tree import signal_all
 
-SPENDABLE_SHARE = 1 / 4  # of the room that was left at the start
-SAFETY_FACTOR = 2.0
-POLL_SECONDS = 0.02
-# A trainer that does nothing for this long is waiting for a batch, or for a worker to exit.
+# A trainer that does nothing for this long is waiting for a worker, which then runs in short slices.
 STARVED_SECONDS, FEEDING_SECONDS, BETWEEN_FEEDS_SECONDS = 3.0, 0.02, 0.25
 
 
-async def restrain_workers(
-    context: ActionContext,
-    job: LiveJob,
-    workers: Sequence[psutil.Process],
-    needed: float,
-    fed: Sequence[psutil.Process] = (),
-) -> None:
-    """Runs until cancelled, which thaws the workers.
-
-    `needed` is how long the save should take. `fed` are trainers that may still need a batch to get to theirs.
-    """
-    at_start = context.room()
-    if at_start is None or not workers or not job.may_signal:
-        return
-    if context.seconds_left is None or context.seconds_left > needed * SAFETY_FACTOR:
-        while (context.room() or 0) > at_start * (1 - SPENDABLE_SHARE):  # noqa: ASYNC110
-            await anyio.sleep(POLL_SECONDS)
-    with contextlib.suppress(OSError), _paused(workers):
-        context.emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
-        await (_feed_when_starved(fed, workers) if fed else anyio.sleep_forever())
+async def pause(program: Program, request: Request, until: anyio.CancelScope, emit: Emit) -> None:
+    """Cancelling `until` resumes the workers."""
+    job, in_shm = program.job, request.pressure is not None and request.pressure.kind == "shm"
+    if job.may_signal and not until.cancel_called and (workers := program.workers_to_pause(in_shm=in_shm)):
+        with until, contextlib.suppress(OSError), _paused(workers):
+            emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
+            await _feed_when_starved(program.savers(), workers)
 
 
 @contextlib.contextmanager
 def _paused(workers: Sequence[psutil.Process]) -> Iterator[None]:
-    """A shell stands by to thaw them when its input closes, which happens also if devwatch is killed."""
-    thawer = [
-        "/bin/sh",
-        "-c",
-        'read -r _; kill -s CONT "$@"',
-        "thaw",
-        *(str(worker.pid) for worker in workers),
-    ]
+    """A shell stands by to resume them when its input closes, which happens also if devwatch is killed."""
+    thawer = ["/bin/sh", "-c", 'read -r _; kill -s CONT "$@"', "thaw", *(str(w.pid) for w in workers)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         thawer, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True

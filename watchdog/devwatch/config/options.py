@@ -1,4 +1,4 @@
-"""Options that come from a flag or, failing that, from a DEVWATCH_ variable. This loads before `exec`'s job starts."""
+"""Options that come from a flag or, failing that, from a DEVWATCH_ variable."""
 
 import os
 from collections.abc import Mapping
@@ -15,10 +15,6 @@ def choose(name: str, flags: Mapping[str, Any], environ: Mapping[str, str] = os.
         return f"--{name.replace('_', '-')}", flags[name]
     variable = f"DEVWATCH_{name.upper()}"
     return variable, environ.get(variable, "").strip() or None
-
-
-def changes_config(flags: Mapping[str, Any]) -> bool:
-    return any(choose(name, flags)[1] is not None for name in ("config", *OVERRIDABLE))
 
 
 def open_log_file(flags: Mapping[str, Any]) -> int | None:

@@ -101,9 +101,11 @@ class Rule(Struct, frozen=True, kw_only=True):
         return any(isinstance(action, Checkpoint) for action in self.actions)
 
     def __post_init__(self) -> None:
-        lines = (self.free_below, self.used_above, self.pressure_above)
-        has_line = self.over_limit or self.job_over_limit or any(line is not None for line in lines)
-        has_condition = has_line or self.exhausted_within is not None or self.neighbour_failing
+        thresholds = (self.free_below, self.used_above, self.pressure_above)
+        has_threshold = (
+            self.over_limit or self.job_over_limit or any(threshold is not None for threshold in thresholds)
+        )
+        has_condition = has_threshold or self.exhausted_within is not None or self.neighbour_failing
         if self.on_signal is not None:
             if self.on_signal != "SIGTERM" or self.watch or self.jobs or has_condition or self.ends_job:
                 raise ValueError(
@@ -117,8 +119,8 @@ class Rule(Struct, frozen=True, kw_only=True):
             )
         elif self.ends_job and self.neighbour_failing:
             raise ValueError("neighbour_failing rests on one job's word, so it may not end another")
-        elif self.ends_job and not has_line:
-            raise ValueError("a forecast alone may not end a job; add a line such as free_below")
+        elif self.ends_job and not has_threshold:
+            raise ValueError("a forecast alone may not end a job; add a threshold such as free_below")
 
 
 class Selector(Struct, frozen=True, kw_only=True):

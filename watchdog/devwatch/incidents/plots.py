@@ -69,7 +69,7 @@ class Plots:
         if reading.throttle_at and reading.throttle_at < total:
             chart.add_level("rule", "memory.high", reading.throttle_at)
         for rule in self._config.rules if self._config else ():
-            line = conditions.watch_for(rule, total).line
+            line = conditions.watch_for(rule, total).threshold
             if rule.watch and rule.watch.cover(reading.source) and line and 0 < line < total:
                 chart.add_level("rule", rule.name, total - line)
 

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import socket
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 import anyio
@@ -26,6 +26,7 @@ DELIVERY_SECONDS = 2.0
 LONGEST_WORK_SECONDS = 3600.0  # however much progress is reported
 # How much later than its own deadline an agent may answer: its listener needs the GIL to notice.
 ANSWER_SLACK_SECONDS = 2.0
+_WORST_FIRST = ("failed", "timed_out", "done", "skipped")
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Words = Annotated[str, Meta(max_length=4096)]
@@ -80,9 +81,9 @@ def read_rate_limit() -> TokenBucket:
 class Channel:
     """Messages over a non-blocking socket."""
 
-    def __init__(self, connection: socket.socket, allowance: TokenBucket | None = None) -> None:
+    def __init__(self, connection: socket.socket, rate_limit: TokenBucket | None = None) -> None:
         self.connection = connection
-        self._rate_limit = allowance or read_rate_limit()
+        self._rate_limit = rate_limit or read_rate_limit()
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """Never blocks. An end that has stopped reading is cut off."""
@@ -127,7 +128,9 @@ class Peer:
         self.state = State()
         self.connected = True
         self.last_save: Report | None = None
-        self.heard_on: dict[str, object] = {}  # by event, the occasion on which it was last logged
+        self.last_logged: dict[
+            str, object
+        ] = {}  # by event: the save or the connection that it was logged for
         self._ids = itertools.count(1)
         self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
 
@@ -143,15 +146,15 @@ class Peer:
         self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
     ) -> Result:
         """Waits for the result for `timeout`. With `on_progress`, that is counted anew from each sign of it."""
-        patience = timeout + ANSWER_SLACK_SECONDS
-        deadline = anyio.current_time() + patience + (LONGEST_WORK_SECONDS if on_progress else 0)
+        longest_silence = timeout + ANSWER_SLACK_SECONDS
+        deadline = anyio.current_time() + longest_silence + (LONGEST_WORK_SECONDS if on_progress else 0)
         request_id = next(self._ids)
         sender, answers = anyio.create_memory_object_stream[Answer](math.inf)
         self._waiting[request_id] = sender
         self.channel.send("request", id=request_id, action=action, timeout=timeout, **options)
         try:
             while self.connected or answers.statistics().current_buffer_used:
-                with anyio.fail_after(min(patience, deadline - anyio.current_time())):
+                with anyio.fail_after(min(longest_silence, deadline - anyio.current_time())):
                     answer = await answers.receive()
                 if answer.outcome:
                     return Result(answer.outcome, answer.detail, answer.freed_bytes)
@@ -186,3 +189,26 @@ class Peer:
         self.connected = False
         for sender in self._waiting.values():
             sender.close()
+
+
+async def ask_all(
+    agents: Sequence[Peer],
+    action: str,
+    timeout: float,
+    on_progress: Callable[[Answer], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Asks every rank, and reports the worst that came of it."""
+    results: list[Result] = []
+
+    async def ask(peer: Peer) -> None:
+        results.append(await peer.request(action, timeout, on_progress, **options))
+
+    async with anyio.create_task_group() as tasks:
+        for peer in [peer for peer in agents if peer.steps] or list(agents):
+            tasks.start_soon(ask, peer)
+    worst = min(
+        results, key=lambda r: _WORST_FIRST.index(r.outcome), default=Result("skipped", "the job has exited")
+    )
+    freed = [result.freed_bytes for result in results if result.freed_bytes is not None]
+    return Result(worst.outcome, worst.detail, sum(freed) if freed else None)

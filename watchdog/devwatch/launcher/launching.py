@@ -32,7 +32,7 @@ class CannotStartError(UserError):
 
 @dataclass
 class Launch:
-    """All that is ready before the job starts, so that the supervisor can load afterwards."""
+    """How to start the job, and the process of its present try."""
 
     argv: Sequence[str]
     environ: Mapping[str, str]

@@ -24,6 +24,7 @@ class SignalRelay:
     def __init__(self) -> None:
         self.job: subprocess.Popen[bytes] | None = None
         self.interrupted = False  # someone wants the run to end, so it must not be restarted
+        self.signalled = False  # by anything at all, such as a scheduler's warning
         self.before_sigterm: Callable[[], None] = lambda: None  # may block; not run for a group's signal
         self._received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
         self._detector: GroupSignalDetector | None = None
@@ -44,6 +45,7 @@ class SignalRelay:
 
     def _receive(self, number: int, _frame: object) -> None:
         self.interrupted |= number in ENDING
+        self.signalled = True
         self._received.put((number, time.monotonic()))
 
     def _relay_forever(self) -> None:

@@ -14,7 +14,7 @@ from devwatch.processes.registry import JobRegistry
 KEPT_EVENTS, SHOWN_EVENTS = 500, 40
 MOST_ROWS = 1000  # of each kind
 LONGEST_TEXT = 200
-_UNREMARKABLE = frozenset({"sample", "action_started", "checkpoint_progress"})
+_UNREMARKABLE = frozenset({"sample", "action_started", "checkpoint_progress", "job_phase"})
 # Of an event about no job, these fields are for everybody. Others can quote the config or name a process.
 _PUBLIC_EVENTS = ("started", "rule_", "source_", "config_", "sampling_gap")
 _PUBLIC_FIELDS = frozenset({"rule", "source", "total", "free", "seconds_left", "seconds", "version"})
@@ -23,48 +23,27 @@ _PUBLIC_FIELDS = frozenset({"rule", "source", "total", "free", "seconds_left", "
 class StatusView:
     def __init__(self, registry: JobRegistry) -> None:
         self._registry = registry
-        self._sample = Sample(0.0, ())
-        self._state: engine.State = {}
         self._events: deque[tuple[Event, int | None]] = deque(maxlen=KEPT_EVENTS)  # with its job's owner
-
-    def observe(self, sample: Sample, state: engine.State) -> None:
-        self._sample, self._state = sample, state
 
     def hear(self, event: Event) -> None:
         if event.name not in _UNREMARKABLE:
             self._events.append((event, self._owner_of(event.fields.get("pid"))))
 
-    def as_seen_by(self, uid: int) -> dict[str, Any]:
+    def as_seen_by(self, uid: int, sample: Sample, state: engine.State) -> dict[str, Any]:
         sees_all = uid in (0, os.geteuid())
-        jobs = [(job, live) for job in self._sample.jobs if (live := self._registry.jobs.get(job.id))]
+        jobs = [(job, live) for job in sample.jobs if (live := self._registry.jobs.get(job.id))]
         own = [(job, live) for job, live in jobs if sees_all or live.uid == uid]
         # A cgroup or a container's /dev/shm that only other users' jobs draw on is their business.
         private = {pool for job, _ in jobs for pool in job.use} - {pool for job, _ in own for pool in job.use}
-        readings = [
-            r for r in self._sample.readings if r.is_device or r.kind == "host" or r.pool not in private
-        ]
+        readings = [r for r in sample.readings if r.is_device or r.kind == "host" or r.pool not in private]
         own.sort(key=lambda pair: _weight(pair[0]), reverse=True)
         return {
-            "readings": [self._reading(reading) for reading in readings[:MOST_ROWS]],
+            "readings": [_reading(reading, sample, state) for reading in readings[:MOST_ROWS]],
             "jobs": [_job(job, live, readings) for job, live in own[:MOST_ROWS]],
             "other_jobs": len(jobs) - len(own[:MOST_ROWS]),
-            "rules": self._rules(readings),
+            "rules": _rules(readings, state),
             "events": list(self._events_for(None if sees_all else uid))[-SHOWN_EVENTS:],
         }
-
-    def _reading(self, reading: Reading) -> dict[str, Any]:
-        current = engine.state_of(self._state, reading) if reading.free is not None else None
-        view = reading_view(reading, self._sample.fractions)
-        return view | {"seconds_left": current and current.pool.seconds_left}
-
-    def _rules(self, readings: list[Reading]) -> list[dict[str, Any]]:
-        rules = [
-            {"rule": watch.rule.name, "source": reading.source, "pool": reading.pool, "state": timer.status}
-            for reading in readings
-            if (current := engine.state_of(self._state, reading))
-            for watch, timer in zip(current.watches, current.timers, strict=True)
-        ]
-        return sorted(rules, key=lambda rule: rule["state"] == "clear")[:MOST_ROWS]
 
     def _events_for(self, uid: int | None) -> Iterator[dict[str, Any]]:
         for event, owner in self._events:
@@ -83,6 +62,22 @@ class StatusView:
         return job.uid if (job := self._registry.job_with(pid)) else 0
 
 
+def _reading(reading: Reading, sample: Sample, state: engine.State) -> dict[str, Any]:
+    current = engine.state_of(state, reading) if reading.free is not None else None
+    view = reading_view(reading, sample.fractions)
+    return view | {"seconds_left": current and current.pool.seconds_left}
+
+
+def _rules(readings: list[Reading], state: engine.State) -> list[dict[str, Any]]:
+    rules = [
+        {"rule": watch.rule.name, "source": reading.source, "pool": reading.pool, "state": timer.status}
+        for reading in readings
+        if (current := engine.state_of(state, reading))
+        for watch, timer in zip(current.watches, current.timers, strict=True)
+    ]
+    return sorted(rules, key=lambda rule: rule["state"] == "clear")[:MOST_ROWS]
+
+
 def _job(job: Job, live: LiveJob, readings: list[Reading]) -> dict[str, Any]:
     return job_view(job, readings, may_signal=live.may_signal) | {
         "script": live.script,
@@ -92,7 +87,7 @@ def _job(job: Job, live: LiveJob, readings: list[Reading]) -> dict[str, Any]:
         "protected": job.protected,
         "under_exec": live.under_exec,
         "agents": len(live.agents),
-        "activity": live.ending or ("checkpoint" if live.saving else None),
+        "activity": live.ending or ("checkpoint" if live.state.saves else None),
     }
 
 

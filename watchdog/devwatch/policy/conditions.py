@@ -10,7 +10,7 @@ from devwatch import limits
 from devwatch.config.schema import Rule
 from devwatch.model import Job, Reading
 
-# A rule clears a little past its line, so that noise on the line does not flap it.
+# A rule clears a little past its threshold, so that noise does not make it flap (hysteresis).
 CLEAR_SHARE, LARGEST_CLEAR_MARGIN = 1 / 100, 64 << 20  # of the total
 CLEAR_PRESSURE_FACTOR, CLEAR_FORECAST_FACTOR = 0.8, 1.5
 WORTH_RELEASING = 64 << 20  # of unused cache, for a neighbour
@@ -51,11 +51,11 @@ class Pool(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """A rule with its thresholds worked out for one pool. Both size conditions become a line under `free`."""
+    """A rule with its thresholds worked out for one pool. Both size conditions become a threshold under `free`."""
 
     rule: Rule
-    line: int | None
-    clear_line: int | None
+    threshold: int | None
+    clear_threshold: int | None
     margin: int
 
     def room(self, pool: Pool) -> int:
@@ -64,37 +64,39 @@ class Watch(NamedTuple):
 
 def watch_for(rule: Rule, total: int) -> Watch:
     margin = int(min(total * CLEAR_SHARE, LARGEST_CLEAR_MARGIN))
-    lines = []
+    thresholds = []
     if rule.free_below:
-        lines.append(rule.free_below.lowest(total))
+        thresholds.append(rule.free_below.lowest(total))
     if rule.used_above:
-        lines.append(total - rule.used_above.highest(total))
-    if not lines:
+        thresholds.append(total - rule.used_above.highest(total))
+    if not thresholds:
         return Watch(rule, None, None, margin)
-    line = min(lines)
-    clear_line = rule.clear_above.lowest(total) if rule.clear_above else min(line + margin, total - 1)
-    return Watch(rule, line, max(line, clear_line), margin)
+    threshold = min(thresholds)
+    clear_threshold = (
+        rule.clear_above.lowest(total) if rule.clear_above else min(threshold + margin, total - 1)
+    )
+    return Watch(rule, threshold, max(threshold, clear_threshold), margin)
 
 
 def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool = True) -> list[Job] | None:
     """The jobs that the rule concerns, which may be none, or None if its conditions do not hold.
 
-    `loosely` tests against the clear lines: an active rule stays so until this too fails.
+    `loosely` tests against the clear thresholds: an active rule stays so until this too fails.
     """
     rule = watch.rule
-    line = watch.clear_line if loosely else watch.line
-    if line is not None and watch.room(pool) >= line:
+    threshold = watch.clear_threshold if loosely else watch.threshold
+    if threshold is not None and watch.room(pool) >= threshold:
         return None
     if rule.pressure_above is not None:
-        threshold = rule.pressure_above * (CLEAR_PRESSURE_FACTOR if loosely else 1)
-        if pool.reading.pressure is None or pool.reading.pressure <= threshold:
+        least = rule.pressure_above * (CLEAR_PRESSURE_FACTOR if loosely else 1)
+        if pool.reading.pressure is None or pool.reading.pressure <= least:
             return None
     asks_forecast = forecast and rule.exhausted_within is not None
     if asks_forecast and pool.seconds_left is None:
         return None
     jobs = _covered(rule, pool.jobs)
     if asks_forecast and not _time_is_short(rule, pool, None, loosely):
-        # With a suspect, only its save counts. Otherwise a job with a long save concerns just itself.
+        # Time may still be short for a job with a long save. If there is a suspect, only its save counts.
         jobs = [job for job in jobs if _time_is_short(rule, pool, pool.suspect or job, loosely)]
         if not jobs:
             return None
@@ -105,9 +107,9 @@ def concerned(watch: Watch, pool: Pool, *, loosely: bool = False, forecast: bool
 
 
 def jobs_could_cure(watch: Watch, pool: Pool, culprit: Job) -> bool:
-    """Whether the lines would be uncrossed without the jobs. If not, someone else crossed them."""
+    """Whether the thresholds would be uncrossed without the jobs. If not, ending one would not help."""
     held = sum(job.use[pool.reading.pool] or 0 for job in pool.jobs)
-    if watch.line is not None and watch.room(pool) + held < watch.line:
+    if watch.threshold is not None and watch.room(pool) + held < watch.threshold:
         return False
     return not watch.rule.over_limit or (pool.left_under_limit(culprit) or 0) + held > 0
 

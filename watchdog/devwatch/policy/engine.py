@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from devwatch.config.schema import Config, Rule
 from devwatch.model import Decision, Job, Reading, Sample
-from devwatch.policy import blame, conditions, forecast, precedence, rules
+from devwatch.policy import blame, conditions, forecast, rules
 from devwatch.policy.conditions import Pool, Watch
+from devwatch.policy.messages import Pressure
 from devwatch.policy.rules import Timer
 
-BLIND_SECONDS = 3.0  # unseen this long beyond the interval, a condition is not known to have held
+BLIND_SECONDS = 3.0  # after a gap this much over the interval, `for` is counted afresh
 # The tightest cgroup level can change and change back, so a pool that is gone keeps its cooldowns a while.
 FORGET_SECONDS = 600.0
 FALL_MEMORY_SECONDS = 0.25
@@ -28,6 +29,13 @@ class PoolState(NamedTuple):
     watches: tuple[Watch, ...] = ()
     timers: tuple[Timer, ...] = ()
     falling: float = 0.0  # bytes a second, of late
+
+    @property
+    def pressure(self) -> Pressure:
+        pool, reading = self.pool, self.pool.reading
+        return Pressure(
+            reading.pool, reading.kind, pool.total, pool.free + reading.reclaimable, pool.seconds_left
+        )
 
 
 State = Mapping[tuple[str, str], PoolState]  # by kind and pool; begin with {}
@@ -55,7 +63,7 @@ def step(state: State, config: Config, sample: Sample) -> tuple[State, list[Deci
 
 
 def doubt(state: State, decision: Decision, job: str, since: float) -> str | None:
-    """The second look: why a decision no longer justifies ending `job`, on readings taken after `since`.
+    """Why a decision no longer justifies ending `job`, on readings taken after `since`.
 
     The forecast is not asked again. A job stops growing while it saves, and would go on as soon as it could.
     """
@@ -67,7 +75,7 @@ def doubt(state: State, decision: Decision, job: str, since: float) -> str | Non
         return "the rule was removed"
     jobs = conditions.concerned(watch, current.pool, forecast=False)
     if jobs is None:
-        return "the line is no longer crossed"
+        return "the threshold is no longer crossed"
     if any(other.id == job and other.protected for other in jobs):
         return "the job is protected"
     culprit = _culprit(current, watch, jobs, _suspect(current.pool, current.trail))
@@ -89,7 +97,7 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
     resized = old.pool.total != pool.total
     trend, trail = (forecast.begin(now, left), ()) if resized else (old.trend, old.trail)
     if trail and trail[-1].use.keys() - {job.id for job in pool.jobs}:
-        trend = forecast.forget_below(trend, now, left)  # a job has left, and its lows with it
+        trend = forecast.forget_below(trend, now, left)  # the lows of a job that has left say nothing now
     trend = forecast.observe(trend, now, left, pool.total)
     if resized or old.rules is not config.rules:
         old = _rewatch(old, config.rules, pool)
@@ -179,9 +187,9 @@ def _culprit(current: PoolState, watch: Watch, jobs: Sequence[Job], suspect: Job
         over = [job for job in jobs if (left := pool.left_of_own_share(job)) is not None and left < 1]
         if over:  # one that can be ended first, and the same one from sample to sample
             return min(over, key=lambda job: (job.protected or job.selector is None, job.started)).id
-    first = suspect and precedence.first_to_go(suspect, jobs, current.trail, pool.total)
+    first = suspect and blame.first_to_end(suspect, jobs, current.trail, pool.total)
     return first.id if first and conditions.jobs_could_cure(watch, pool, first) else None
 
 
 def _suspect(pool: Pool, trail: blame.Trail) -> Job | None:
-    return precedence.suspect_among(pool.jobs, trail, pool.total, pool.total - pool.free)
+    return blame.suspect(pool.jobs, trail, pool.total, pool.total - pool.free, pool.reading.pool)

@@ -21,10 +21,10 @@ LASTING_SHARE, LASTING_SECONDS = 1 / 16, 3.0
 NOISE_SHARE, MOST_NOISE = 1 / 200, 64 << 20  # of the total: less than this is never evidence
 NOISE_GRAINS = 32
 PAUSE_TOLERANCE = 2.0
-MEMORY_SECONDS = 600.0  # an old low stops hiding new falls after one to two of these
+MEMORY_SECONDS = 600.0  # an old low-water mark is forgotten after one to two of these
 DEEP_SHARE = 1 / 5  # a single dip deeper than this hides nothing once it is over
-# A rise of this much ends a dip, and a dip this near to the last is the same tooth again. No dip that is over
-# hides the last such share of the pool.
+# A rise of this much ends a dip, and a dip this near to the last one is taken as a repeating saw-tooth. A fall
+# into the last such share of the pool always counts, whatever dips came before.
 REBOUND_SHARE = 1 / 20
 
 
@@ -100,7 +100,7 @@ def _track_period(trend: Trend, now: float, left: int) -> Trend:
 
 
 def _track_dips(trend: Trend, now: float, left: int, total: int) -> Trend:
-    """A neighbour that once filled the pool must not blind us; teeth that keep coming back are normal."""
+    """One deep dip, as from a neighbour, must not hide later falls. Dips that keep coming back are normal."""
     deep, rebound = int(total * DEEP_SHARE), int(total * REBOUND_SHARE)
     if left < min(deep, trend.points[-1].left if trend.dip is None else trend.dip):
         return trend._replace(dip=left)

@@ -1,4 +1,11 @@
-"""One rule's timer on one pool. The package's docstring has its states."""
+"""One rule's timer on one pool. An unknown reading moves nothing forward.
+
+clear    --all conditions hold-->       pending
+pending  --one does not-->              clear
+pending  --held for `for`-->            active    "fired", unless in its cooldown
+active   --cooldown over, holds-->      active    "fired" again
+active   --past the clear threshold-->  clear     "cleared"
+"""
 
 from __future__ import annotations
 
@@ -28,10 +35,10 @@ class Timer(NamedTuple):
 
 
 def subjects_of(rule: Rule, jobs: Sequence[Job], culprit: str | None) -> Set[Subject]:
-    """What a rule cools down for, each apart.
+    """What a rule keeps separate cooldowns for.
 
-    Having stopped one leak, a rule must see the next. And a save or a release that was asked for before a job
-    could take it must not use up that job's turn.
+    After stopping one leaking job, a rule must be free to stop the next. And a save or a cache release that
+    came before a job's first step must not start that job's cooldown.
     """
     if rule.ends_job:
         return {culprit}
@@ -56,7 +63,7 @@ def hold(
 
 
 def lapse(timer: Timer, *, cleared: bool) -> Timer:
-    """The conditions do not hold. Short of the clear line, an active rule stays active."""
+    """The conditions do not hold. Short of the clear threshold, an active rule stays active."""
     if timer.since is None and not (timer.active and cleared):
         return timer
     return Timer(None, timer.active and not cleared, timer.fired_at)

@@ -22,10 +22,9 @@ from devwatch.processes.tree import Tree
 from devwatch.sources.gpu import visibility
 from devwatch.threads import off_loop
 
-# The share of one core that the census may take. It binds only where there are thousands of processes.
+# The share of one core that the scan may take. It binds only where there are thousands of processes.
 CALM_DUTY, BUSY_DUTY = 0.003, 0.1
 LONGEST_CALM_SECONDS, LONGEST_BUSY_SECONDS = 5.0, 0.5
-CONFIRMED_PER_CENSUS = 8  # jobs that look alive, asked whether their PID is still theirs
 LONGEST_VARIABLE = 4096
 # All that a job may put in the daemon's log.
 _REPORTS: dict[str, dict[str, type]] = {
@@ -38,18 +37,18 @@ class FoundJobs(JobRegistry):
     def __init__(self, emit: Emit, selectors: Sequence[Selector]) -> None:
         super().__init__(emit)
         self.status_for: Callable[[int], dict[str, Any]] = lambda _uid: {}
-        self.counted = anyio.Event()  # set after the first census
+        self.on_drop: Callable[[LiveJob], object] = lambda _job: None
+        self.scanned = anyio.Event()  # set after the first scan
         self._finder = Finder(self._table, selectors)
         self._peers: dict[Peer, psutil.Process] = {}  # with the process that each speaks for
-        self._unconfirmed: list[str] = []
         self._unreadable: set[psutil.Process] = set()
-        self._counted_at = self._census_cost = 0.0
+        self._scanned_at = self._scan_cost = 0.0
 
     def select(self, selectors: Sequence[Selector]) -> None:
         if selectors != self._finder.selectors:
             self._finder = Finder(self._table, selectors)
             for job in self.jobs.values():
-                job.be_selected_by(None)  # until the census has seen that it still is
+                job.be_selected_by(None)  # until the scan has seen that it still is
             self.prompt()
 
     async def admit(self, peer: Peer) -> bool:
@@ -67,36 +66,32 @@ class FoundJobs(JobRegistry):
         self._peers.pop(peer, None)
 
     def hear(self, peer: Peer, report: Report) -> None:
-        """Once for each save, where the checkpoint is; once in all, what the job died of."""
+        """Logs a checkpoint once for each save that was asked for, and a memory error once in all."""
         job = next((job for job in self.jobs.values() if peer in job.agents), None)
         if job is None or report.event not in _REPORTS:
             return
-        occasion = job.saving if report.event == "checkpoint_saved" else peer
-        if occasion is not None and peer.heard_on.get(report.event) is not occasion:
-            peer.heard_on[report.event] = occasion
+        occasion = next(iter(job.state.saves), None) if report.event == "checkpoint_saved" else peer
+        if occasion is not None and peer.last_logged.get(report.event) is not occasion:
+            peer.last_logged[report.event] = occasion
             kinds = _REPORTS[report.event]
             fields = {key: value for key, value in report.fields.items() if type(value) is kinds.get(key)}
             self._emit(report.event, job=job.name, pid=self._peers[peer].pid, **fields)
 
     async def _scan(self) -> None:
-        rest = min(self._census_cost / CALM_DUTY, LONGEST_CALM_SECONDS)
-        is_due = anyio.current_time() - self._counted_at >= rest or self._has_news()
-        if is_due and not self._is_idle:
-            least_rest = min(self._census_cost / BUSY_DUTY, LONGEST_BUSY_SECONDS)
-            await anyio.sleep_until(self._counted_at + least_rest)  # however often users announce jobs
+        rest = min(self._scan_cost / CALM_DUTY, LONGEST_CALM_SECONDS)
+        is_due = anyio.current_time() - self._scanned_at >= rest or self._has_news()
+        if is_due and (self._finder.selectors or self._peers or self.jobs):
+            least_rest = min(self._scan_cost / BUSY_DUTY, LONGEST_BUSY_SECONDS)
+            await anyio.sleep_until(self._scanned_at + least_rest)  # however often users announce jobs
             began = time.thread_time()
             await self._table.scan()
             self._drop_exited()
-            self._census_cost = time.thread_time() - began if self.counted.is_set() else 0.0
-            self._counted_at = anyio.current_time()
+            self._scan_cost = time.thread_time() - began if self.scanned.is_set() else 0.0
+            self._scanned_at = anyio.current_time()
             await self._find_selected()
-            await self._seat_peers()
+            await self._assign_peers()
             self._release_unwanted()
-        self.counted.set()
-
-    @property
-    def _is_idle(self) -> bool:
-        return not (self._finder.selectors or self._peers or self.jobs)
+        self.scanned.set()
 
     def _has_news(self) -> bool:
         jobs = self.jobs.values()
@@ -108,13 +103,9 @@ class FoundJobs(JobRegistry):
         )
 
     def _drop_exited(self) -> None:
-        self._unconfirmed = self._unconfirmed or list(self.jobs)
-        due = set(self._unconfirmed[-CONFIRMED_PER_CENSUS:])
-        del self._unconfirmed[-CONFIRMED_PER_CENSUS:]
         for job in list(self.jobs.values()):
             job.tree.refresh()
-            looks_alive = job.pid in job.tree.members and job.pid in job.memory.by_process
-            if job.ending is None and (job.id in due or not looks_alive) and not is_alive(job.tree.root):
+            if job.ending is None and not is_alive(job.tree.root):
                 self._drop(job, "job_exited")
 
     def _release_unwanted(self) -> None:
@@ -123,6 +114,7 @@ class FoundJobs(JobRegistry):
                 self._drop(job, "job_released")
 
     def _drop(self, job: LiveJob, event: str | None = None) -> None:
+        self.on_drop(job)
         if event:
             self._emit(event, job=job.name, pid=job.pid)
         del self.jobs[job.id]
@@ -145,7 +137,7 @@ class FoundJobs(JobRegistry):
                 await self._take_up(job)
 
     async def _take_up(self, job: LiveJob) -> None:
-        # A job gives way to a selected one with the same processes, and brings its protection along.
+        # A selected job replaces any other with the same processes, and inherits its protection.
         for other in [other for other in self.jobs.values() if other is not job and other.ending is None]:
             if not other.tree.members.keys().isdisjoint(job.tree.members):
                 if other.protected:
@@ -154,9 +146,9 @@ class FoundJobs(JobRegistry):
         if job.id not in self.jobs:
             await self._add(job)
 
-    async def _seat_peers(self) -> None:
-        seated = {peer for job in self.jobs.values() for peer in job.agents}
-        for peer, process in [item for item in self._peers.items() if item[0] not in seated]:
+    async def _assign_peers(self) -> None:
+        assigned = {peer for job in self.jobs.values() for peer in job.agents}
+        for peer, process in [item for item in self._peers.items() if item[0] not in assigned]:
             job = self._job_around(process.pid, peer.uid) or await self._describe(process)
             if job and peer.connected:
                 job.agents.append(peer)
@@ -181,7 +173,7 @@ class FoundJobs(JobRegistry):
             with anyio.move_on_after(LOOK_SECONDS):
                 job = await off_loop(lambda: _describe(tree))
                 return job if is_alive(process) else None
-            self._unreadable.add(process)  # each try would cost the census seconds, and a thread for good
+            self._unreadable.add(process)  # each try would cost the scan seconds, and a thread for good
         return None
 
     async def _add(self, job: LiveJob) -> None:
@@ -189,7 +181,7 @@ class FoundJobs(JobRegistry):
         self._emit("job_started", job=job.name, pid=job.pid, uid=job.uid, may_signal=job.may_signal)
         with anyio.move_on_after(LOOK_SECONDS):
             await job.meter.measure()
-        self.on_change()
+        self.changed.set()
 
 
 def _protector(tree: Tree, protected: Mapping[int, Selector]) -> Selector | None:

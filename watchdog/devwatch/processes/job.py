@@ -1,26 +1,27 @@
-"""A job as the supervisor holds it: its processes, its memory, its agents, and what is being done to it."""
+"""A job as the supervisor holds it: its processes, its memory, its agents and its place in the lifecycle."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import anyio
 
 from devwatch.config.schema import Selector
-from devwatch.ipc.peers import Answer, Peer
+from devwatch.ipc.peers import Peer
 from devwatch.model import Result
+from devwatch.policy import programs
+from devwatch.policy.lifecycle import JobState
 from devwatch.processes.meter import Meter
 from devwatch.processes.process import has_memory, started_at
 from devwatch.processes.tree import Tree
-from devwatch.processes.turns import Turns
 from devwatch.sources.job import TreeMemory
 
 # Until a save has been timed: a slow network disk, and a step to finish first.
 ASSUMED_SAVE_BYTES_PER_SECOND, ASSUMED_SAVE_OVERHEAD_SECONDS = 100 << 20, 1.0
 LONGEST_SAVE_SECONDS = 3600.0
-WRAPPER_SECONDS = 0.5  # an `exec` that is stuck does not get a veto
-_WORST_FIRST = ("failed", "timed_out", "done", "skipped")
+WRAPPER_SECONDS = 0.5  # an `exec` that is stuck must not hold up the daemon
+RAM = "ram"  # beside the devices' pools, as a key of `sizes`
 
 
 @dataclass(eq=False)
@@ -36,38 +37,49 @@ class LiveJob:
     under_exec: bool = False
     started_dry: bool = False
     selector: Selector | None = None
-    turns: Turns | None = None  # kept by its `exec`
-
-    agents: list[Peer] = field(default_factory=list)
-    memory: TreeMemory = field(default_factory=TreeMemory)
-
-    ending: Literal["stop", "kill"] | None = None  # under way
-    signalled_at: float | None = None  # when devwatch last sent a signal that ends jobs
-    saving: "SharedWork | None" = None
-    timed_save_seconds: float | None = None
-    released_at: float = 0.0
-    futile_releases: int = 0  # in a row
+    state: JobState = field(default_factory=JobState)
 
     def __post_init__(self) -> None:
         self.pid, self.script = self.tree.root.pid, self.name
         self.started = started_at(self.tree.root)
         self.id = f"{self.pid}@{self.tree.root.create_time():.2f}"
+        self.agents: list[Peer] = []
+        self.memory = TreeMemory()
         self.meter = Meter(self.tree, self.memory, is_trusted=self.is_trusted)
+        self.sizes: dict[str, Mapping[int, int]] = {}  # of each process
+        self.peer_shares: dict[str, tuple[float, ...]] = {}
+        self.has_handler = False  # for SIGTERM, when last looked at
+        self.save_progress: dict[str, int | None] = {}
+        self.timed_save_seconds: float | None = None
+        self.released_at, self.futile_releases = 0.0, 0  # of caches; how many in a row freed little
+        self._peaks: dict[str, programs.Peaks] = {}
 
     def be_selected_by(self, selector: Selector | None) -> None:
         self.selector = selector
         self.may_signal = selector is not None and not selector.protect
         self.name = (selector and selector.name) or self.script
 
+    def note_sizes(self, key: str, sizes: Mapping[int, int]) -> None:
+        self.sizes[key], self._peaks[key] = sizes, programs.record_peak(self._peaks.get(key, ()), sizes)
+
+    def growth(self, key: str) -> dict[int, int]:
+        return programs.growth(self._peaks.get(key, ()), self.sizes.get(key, {}))
+
+    @property
+    def ending(self) -> Literal["stop", "kill"] | None:
+        return None if self.state.ending is None else "kill" if self.state.ending.is_killing else "stop"
+
     @property
     def protected(self) -> bool:
         return self.selector is not None and self.selector.protect
 
     @property
-    def no_signal_reason(self) -> str:
+    def no_signal_reason(self) -> str | None:
         if self.protected:
             return "the job's [[job]] table says protect = true"
-        return "the job only announced itself; select it with [[job]] to let devwatch signal it"
+        if not self.may_signal:
+            return "the job only announced itself; select it with [[job]] to let devwatch signal it"
+        return None
 
     @property
     def without_agent(self) -> Result:
@@ -85,7 +97,7 @@ class LiveJob:
 
     @property
     def dry_run(self) -> bool:
-        """Its `exec` has the last word, but may not have connected yet."""
+        """Its `exec` decides, but may not have connected yet."""
         if self.wrapper:
             return self.wrapper.dry_run
         return self.started_dry or any(peer.dry_run for peer in self.agents)
@@ -117,33 +129,6 @@ class LiveJob:
                 answer = await self.wrapper.request(action, timeout, **options)
                 return answer if answer.outcome in ("done", "skipped") else None
         return None
-
-    async def ask_agents(
-        self, action: str, timeout: float, on_progress: Callable[[Answer], None] | None = None, **options: Any
-    ) -> Result:
-        """Asks every rank, and reports the worst that came of it."""
-        agents = [peer for peer in self.agents if peer.steps] or list(self.agents)
-        if not agents:
-            return self.without_agent
-        results: list[Result] = []
-
-        async def ask(peer: Peer) -> None:
-            results.append(await peer.request(action, timeout, on_progress, **options))
-
-        async with anyio.create_task_group() as tasks:
-            for peer in agents:
-                tasks.start_soon(ask, peer)
-        worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
-        freed = [result.freed_bytes for result in results if result.freed_bytes is not None]
-        return Result(worst.outcome, worst.detail, sum(freed) if freed else None)
-
-
-@dataclass
-class SharedWork:
-    """Work that several rules may want at once. Latecomers wait for the first one's result."""
-
-    finished: anyio.Event = field(default_factory=anyio.Event)
-    result: Result = field(default_factory=lambda: Result("failed", "it was interrupted"))
 
 
 def name_for(argv: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ import psutil
 from devwatch import protocol
 from devwatch.ipc.peers import Peer, Report
 from devwatch.model import Emit
+from devwatch.policy.lifecycle import KILL_SECONDS
 from devwatch.processes.job import LiveJob
 from devwatch.processes.registry import JobRegistry
 from devwatch.processes.tree import Tree
@@ -24,7 +25,7 @@ class OwnJob(JobRegistry):
     def __init__(self, emit: Emit, address: str) -> None:
         super().__init__(emit)
         self._address = address
-        self._strangers: set[int] = set()  # children of ours that are not the job's
+        self._unrelated: set[int] = set()  # children of ours that are not the job's
         self._zombies: dict[int, float] = {}
         self._guarding = anyio.Event()
 
@@ -37,13 +38,14 @@ class OwnJob(JobRegistry):
 
     async def guard(self, job: LiveJob) -> None:
         await job.meter.measure()
-        self.jobs = {job.id: job}
+        self.jobs[job.id] = job
         self._guarding.set()
         self.prompt()
-        self.on_change()
+        self.changed.set()
 
     def let_go(self) -> None:
-        self.jobs, self._guarding = {}, anyio.Event()
+        self.jobs.clear()
+        self._guarding = anyio.Event()
 
     async def admit(self, peer: Peer) -> bool:
         await self._guarding.wait()  # the job starts first, and its agent may be quicker than we are
@@ -59,9 +61,9 @@ class OwnJob(JobRegistry):
             self._emit(report.event, report.level, job=self.job.name, pid=peer.pid, **fields)
 
     async def kill_leftovers(self, job: LiveJob) -> None:
-        await job.tree.kill()
-        while await self._adopt_orphans(job):
-            await job.tree.kill()
+        with anyio.move_on_after(KILL_SECONDS), contextlib.suppress(PermissionError):
+            while await job.tree.kill(KILL_SECONDS) and await self._adopt_orphans(job):
+                pass
 
     async def _scan(self) -> None:
         if job := self.job:
@@ -72,9 +74,9 @@ class OwnJob(JobRegistry):
         """As a subreaper we inherit the job's orphans, but also a hook's, and as PID 1 everybody's."""
         await job.tree.rescan()
         children = self._table.children(os.getpid())
-        self._strangers &= children
+        self._unrelated &= children
         adopted = False
-        for pid in children - job.tree.members.keys() - self._strangers:
+        for pid in children - job.tree.members.keys() - self._unrelated:
             with contextlib.suppress(psutil.Error):
                 orphan = psutil.Process(pid)
                 environ = await off_loop(orphan.environ)
@@ -83,7 +85,7 @@ class OwnJob(JobRegistry):
                     job.tree.refresh()
                     adopted = True
                 elif environ:  # it reads as empty in the middle of an exec
-                    self._strangers.add(pid)
+                    self._unrelated.add(pid)
         return adopted
 
     def _reap_orphans(self, job: LiveJob) -> None:

@@ -1,8 +1,9 @@
 """Keeps the list of jobs, their processes and their measurements fresh, beside the sampling loop."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import anyio
 
@@ -14,17 +15,17 @@ from devwatch.processes.table import ProcessTable
 
 SHORTEST_GAP, LONGEST_GAP = 0.1, 1.0
 # The share of one core, and of the jobs' time, that measuring may take.
-CALM_DUTY, WARY_DUTY, HURRIED_DUTY = 0.002, 0.01, 0.1
+CALM_DUTY, NEAR_LIMIT_DUTY, HURRIED_DUTY = 0.002, 0.01, 0.1
 
 
 class JobRegistry(ABC):
     def __init__(self, emit: Emit) -> None:
         self.jobs: dict[str, LiveJob] = {}
-        self.on_change: Callable[[], None] = lambda: None
+        self.changed = asyncio.Event()  # set when a sample is due at once
         self._emit = emit
         self._table = ProcessTable()
         self._hurried = False
-        self._prompted = anyio.Event()
+        self._prompted = asyncio.Event()
 
     @abstractmethod
     async def admit(self, peer: Peer) -> bool:
@@ -65,17 +66,9 @@ class JobRegistry(ABC):
                     if self._is_due(job):
                         tasks.start_soon(job.meter.measure)  # apart, so that one stuck job holds up no other
                 shortest = min(LONGEST_GAP, max(SHORTEST_GAP, (time.thread_time() - began) / HURRIED_DUTY))
-                with anyio.move_on_after(
-                    None if self._is_idle else shortest if self._hurried else LONGEST_GAP
-                ):
+                with anyio.move_on_after(shortest if self._hurried else LONGEST_GAP):
                     await self._prompted.wait()
-                if self._prompted.is_set():
-                    self._prompted = anyio.Event()
-
-    @property
-    def _is_idle(self) -> bool:
-        """Whether there is nothing to look for until the next prompt."""
-        return False
+                self._prompted.clear()
 
     def _is_due(self, job: LiveJob) -> bool:
         if job.meter.is_busy:
@@ -83,7 +76,7 @@ class JobRegistry(ABC):
         if self._hurried or job.meter.pids != job.tree.members.keys():
             duty = HURRIED_DUTY
         else:
-            # Workers that dirty shared pages show in nothing but a measurement, and RSS bounds what they can.
-            resident = sum(map(sum, job.memory.measurement.resident.values()))
-            duty = WARY_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
+            # Only a measurement shows workers copying shared pages. Their summed RSS is the most that can come of it.
+            resident = sum(holding.total for holding in job.memory.measurement.resident.values())
+            duty = NEAR_LIMIT_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
         return time.monotonic() - job.meter.taken_at >= job.meter.cost * len(self.jobs) / duty

@@ -16,8 +16,9 @@ from devwatch.sources.kernel_files import read_optional
 # Under a broad selector such as `user`, these would make a whole login one job. Their children are the jobs.
 _HOSTS_OF_JOBS = frozenset(
     {"sshd", "sshd-session", "login", "su", "sudo", "screen", "SCREEN", "tmux", "tmux: server", "systemd"}
-    | {"slurmstepd", "jupyter-lab", "jupyter-noteboo", "jupyterhub-sing"}
+    | {"slurmstepd"}
 )
+_JUPYTER = re.compile(r"(?:\S*python\S* (?:-\S+ )*(?:\S*/)?)?(?:jupyter|notebook(?: |$))(?!\S*\.py)")
 _LONGEST_COMMAND = 4096  # what a pattern is run on; any user can start a process with a far longer one
 _PIDFILE_SLACK_SECONDS = 2.0
 
@@ -41,8 +42,14 @@ def _selects(selector: Selector, process: psutil.Process, argv: list[str]) -> bo
         and (selector.unit is None or _in_unit(process.pid, selector.unit))
         and (selector.cgroup is None or _in_cgroup(process.pid, selector.cgroup))
         and (selector.pidfile is None or _in_pidfile(process, Path(selector.pidfile)))
+        and (_means_jupyter(selector) or not _JUPYTER.match(command))
         and bool(selector.command or selector.pidfile or not _hosts_jobs(process))
     )
+
+
+def _means_jupyter(selector: Selector) -> bool:
+    """`command = "python"` matches a Jupyter server too, but each of its kernels is a job of its own."""
+    return bool(selector.protect or selector.pidfile or re.search("jupyter|notebook", selector.command or ""))
 
 
 def _is_devwatch(argv: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""A job's processes. Once a member, always a member: an orphan, or one in a session of its own, still counts."""
+"""A job's processes. A process stays a member when it is orphaned or starts a session of its own."""
 
 import contextlib
 import signal
@@ -47,19 +47,27 @@ class Tree:
         pids = {ancestor.pid for ancestor in ancestors}
         return [member for pid, member in self.members.items() if pids & set(self._table.ancestors(pid))]
 
-    async def kill(self) -> None:
-        """SIGKILL to every member, and returns when their memory is back. The caller sets the deadline."""
-        while living := [member for member in self.members.values() if is_alive(member)]:
-            # Frozen first: a parent that died before the scan would leave children that nobody can trace.
-            try:
-                for _ in range(_MOST_FREEZE_ROUNDS):
-                    signal_all(living, signal.SIGSTOP)
-                    if not (living := await self.rescan()):
-                        break
-            finally:
-                signal_all(self.members.values(), signal.SIGKILL)
-            with anyio.move_on_after(1):
-                await wait_for_exit(self.members.values())
+    def subtree(self, top: psutil.Process) -> "Tree":
+        tree = Tree(top, self._table)
+        tree.refresh()
+        return tree
+
+    async def kill(self, timeout: float) -> bool:
+        """SIGKILL to every member. True once their memory is back; False if one is stuck in the kernel."""
+        with anyio.move_on_after(timeout):
+            while living := [member for member in self.members.values() if is_alive(member)]:
+                # Frozen first: a parent that died before the scan would leave children that nobody can trace.
+                try:
+                    for _ in range(_MOST_FREEZE_ROUNDS):
+                        signal_all(living, signal.SIGSTOP)
+                        if not (living := await self.rescan()):
+                            break
+                finally:
+                    signal_all(self.members.values(), signal.SIGKILL)
+                with anyio.move_on_after(1):
+                    await wait_for_exit(self.members.values())
+            return True
+        return False
 
     def _child_of(self, parent: psutil.Process, pid: int) -> psutil.Process | None:
         """The table may be stale and either PID reused, so the kernel is asked again."""

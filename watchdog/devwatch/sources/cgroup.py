@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from devwatch.model import Reading
 from devwatch.sources import kernel_files
-from devwatch.sources.kernel_files import AFRESH, ROOT, ShortFiles, field, read_optional, required_field
+from devwatch.sources.kernel_files import ROOT, field, read, read_optional, required_field
 
 _NO_LIMIT = 1 << 62  # v1 writes "no limit" as the largest page-aligned 63-bit number
 
@@ -29,10 +29,10 @@ class Level(NamedTuple):
     version: int
     hides_parents: bool  # the topmost level that this mount shows
 
-    def read(self, host_swap_free: int = 0, files: ShortFiles = AFRESH) -> Reading | None:
+    def read(self, host_swap_free: int = 0) -> Reading | None:
         """None if this level sets no limit, or is gone."""
         try:
-            return (self._read_v1 if self.version == 1 else self._read_v2)(host_swap_free, files)
+            return (self._read_v1 if self.version == 1 else self._read_v2)(host_swap_free)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENODEV):
                 return None
@@ -41,13 +41,13 @@ class Level(NamedTuple):
     def oom_kills(self) -> int | None:
         return field(read_optional(self._file("oom_control" if self.version == 1 else "events")), "oom_kill")
 
-    def _read_v2(self, host_swap_free: int, files: ShortFiles) -> Reading | None:
-        limit = _limit(files.read(self._file("max")))
+    def _read_v2(self, host_swap_free: int) -> Reading | None:
+        limit = _limit(read(self._file("max")))
         if limit is None:
             return None
-        usage, stat = int(files.read(self._file("current"))), files.read(self._file("stat"))
+        usage, stat = int(read(self._file("current"))), read(self._file("stat"))
         cache = required_field(stat, "active_file") + required_field(stat, "inactive_file")
-        swap = min([host_swap_free, *self._swap_allowances(files)]) if host_swap_free else 0
+        swap = min([host_swap_free, *self._swap_allowances()]) if host_swap_free else 0
         swap += field(stat, "swapcached") or 0  # charged both as memory and as swap
         return Reading(
             "cgroup",
@@ -55,33 +55,33 @@ class Level(NamedTuple):
             limit,
             _free(limit, usage, cache),
             reclaimable=swap + (field(stat, "slab_reclaimable") or 0),
-            pressure=kernel_files.pressure(files.read_optional(self._file("pressure"))),
-            throttle_at=_limit(files.read_optional(self._file("high"))),
+            pressure=kernel_files.pressure(read_optional(self._file("pressure"))),
+            throttle_at=_limit(read_optional(self._file("high"))),
         )
 
-    def _swap_allowances(self, files: ShortFiles) -> Iterator[int]:
+    def _swap_allowances(self) -> Iterator[int]:
         """What each swap limit at or above this level has left."""
         folder = self.folder
         for _ in self.path.rstrip("/").split("/"):
-            if (limit := _limit(files.read_optional(f"{folder}/memory.swap.max"))) is not None:
-                yield max(0, limit - int(files.read(f"{folder}/memory.swap.current") or 0))
+            if (limit := _limit(read_optional(f"{folder}/memory.swap.max"))) is not None:
+                yield max(0, limit - int(read(f"{folder}/memory.swap.current") or 0))
             folder = folder.rpartition("/")[0]
 
-    def _read_v1(self, host_swap_free: int, files: ShortFiles) -> Reading | None:
-        limit = _limit(files.read(self._file("limit_in_bytes")))
+    def _read_v1(self, host_swap_free: int) -> Reading | None:
+        limit = _limit(read(self._file("limit_in_bytes")))
         if limit is None and not self.hides_parents:
             return None
-        stat = files.read(self._file("stat"))
+        stat = read(self._file("stat"))
         if self.hides_parents:
             limit = min(limit or _NO_LIMIT, field(stat, "hierarchical_memory_limit") or _NO_LIMIT)
         if limit is None or limit >= _NO_LIMIT:
             return None
-        usage = int(files.read(self._file("usage_in_bytes")))
+        usage = int(read(self._file("usage_in_bytes")))
         cache = required_field(stat, "total_active_file") + required_field(stat, "total_inactive_file")
         with_swap = field(stat, "hierarchical_memsw_limit") or _NO_LIMIT
         swap = min(host_swap_free, max(0, with_swap - limit - (field(stat, "total_swap") or 0)))
         # v1 does not say how much kernel memory is reclaimable. Where it is large, it is dentries and inodes.
-        slab = int(files.read_optional(self._file("kmem.usage_in_bytes")) or 0)
+        slab = int(read_optional(self._file("kmem.usage_in_bytes")) or 0)
         return Reading("cgroup", self.path, limit, _free(limit, usage, cache), reclaimable=swap + slab)
 
     def _file(self, name: str) -> str:

@@ -51,7 +51,7 @@ def _size(pid: int, reading: Reading) -> int:
     if reading.kind == "shm":
         major, minor = map(int, reading.pool.split(":")[1:])
         return sum(writable_files(pid, os.makedev(major, minor)).values())
-    return sum(holding_of(pid) or ())
+    return holding.total if (holding := holding_of(pid)) else 0
 
 
 def _is_within(pid: int, path: str) -> bool:

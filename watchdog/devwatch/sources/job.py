@@ -4,10 +4,14 @@ Only memory that the kernel cannot drop counts: anonymous and shared memory, in 
 files. Summed RSS would count forked workers' shared pages again and again, and miss workers that dirty them, so
 the truth is PSS. But PSS walks every page and can stall its target. `measure` does that, off the loop and now and
 then; in between, `estimate` adds each process's change in RSS, which is cheap and never blocks.
+
+gVisor has neither RssAnon nor PSS. There the change is taken from VmRSS, and `measure` adds up the anonymous
+pages of each mapping. A fork counts only what it has gained since it was first measured.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,14 +20,21 @@ from typing import NamedTuple
 import psutil
 
 from devwatch.sources import kernel_files
-from devwatch.sources.kernel_files import AFRESH, ShortFiles, read_optional
+from devwatch.sources.kernel_files import read_optional
 from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
+
+_ANONYMOUS = re.compile(rb"\nAnonymous: +(\d+) kB")
 
 
 class Holding(NamedTuple):
     private: int  # anonymous memory
     shared: int  # shmem that is mapped
+    has_files: bool = False  # `private` is all of RSS, since the kernel does not split it
+
+    @property
+    def total(self) -> int:
+        return self.private + self.shared
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +42,7 @@ class Measurement:
     shares: Mapping[int, Holding] = field(default_factory=dict)  # PSS, by PID
     resident: Mapping[int, Holding] = field(default_factory=dict)  # RSS at the time
     shm: ShmShare = field(default_factory=ShmShare)
+    inherited: Mapping[int, int] = field(default_factory=dict)  # by PID; only where there is no PSS
 
 
 class TreeMemory:
@@ -38,6 +50,7 @@ class TreeMemory:
         self.measurement = Measurement()
         self.by_process: dict[int, int] = {}
         self.in_shm = 0
+        self.is_exact = False  # the last estimate needed no measurement
         self._newcomers: dict[int, Holding] = {}  # RSS at first sight, all of which may be the parent's
         self._shared_at_first: int | None = None
         self._least_shmem: int | None = None
@@ -47,15 +60,11 @@ class TreeMemory:
         if self._shared_at_first is None:
             self._shared_at_first = self._shared(measurement.shares)
 
-    def estimate(
-        self, pids: Collection[int], machine_shmem: int | None = None, files: ShortFiles = AFRESH
-    ) -> int | None:
-        resident = {pid: holding for pid in pids if (holding := holding_of(pid, files))}
-        # With nobody to share with, RSS is exact.
-        shares = (
-            resident if len(resident) == 1 else {pid: self._share(pid, now) for pid, now in resident.items()}
-        )
-        self.by_process = {pid: share.private + share.shared for pid, share in shares.items()}
+    def estimate(self, pids: Collection[int], machine_shmem: int | None = None) -> int | None:
+        resident = {pid: holding for pid in pids if (holding := holding_of(pid))}
+        self.is_exact = _is_exact(resident.values())
+        shares = resident if self.is_exact else {pid: self._share(pid, now) for pid, now in resident.items()}
+        self.by_process = {pid: share.total for pid, share in shares.items()}
         shared = self._at_most_what_was_added(self._shared(shares), machine_shmem)
         self.in_shm = min(self.measurement.shm.total, shared)
         return sum(share.private for share in shares.values()) + shared if shares else None
@@ -66,7 +75,7 @@ class TreeMemory:
         return Holding(max(0, share.private + now.private - then.private), min(share.shared, now.shared))
 
     def _shared(self, shares: Mapping[int, Holding]) -> int:
-        """What is mapped and what is in /dev/shm may be the same pages, so the larger stands."""
+        """What is mapped and what is in /dev/shm may be the same pages, so only the larger counts."""
         return max(sum(share.shared for share in shares.values()), self.measurement.shm.total)
 
     def _at_most_what_was_added(self, shared: int, machine_shmem: int | None) -> int:
@@ -79,27 +88,55 @@ class TreeMemory:
         return min(shared, self._shared_at_first + machine_shmem - self._least_shmem)
 
 
-def holding_of(pid: int, files: ShortFiles = AFRESH) -> Holding | None:
+def holding_of(pid: int) -> Holding | None:
     """By RSS. None for a process that is gone or going."""
     if sys.platform != "linux":
         try:
             return Holding(psutil.Process(pid).memory_info().rss, 0)
         except psutil.Error:
             return None
-    return _holding_in(files.read_optional(f"/proc/{pid}/status"), "RssAnon", "VmSwap", "RssShmem")
+    status = read_optional(f"/proc/{pid}/status")
+    if holding := _holding_in(status, "RssAnon", "VmSwap", "RssShmem"):
+        return holding
+    return Holding(rss, 0, has_files=True) if (rss := kernel_files.field(status, "VmRSS")) else None
 
 
 def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Measurement:
     """Can block for as long as the processes hold their memory-map locks."""
-    resident, shares = {}, {}
-    for pid in pids:
-        if holding := holding_of(pid):
-            is_exact = len(pids) == 1 or sys.platform != "linux"  # macOS spawns workers, which share little
-            resident[pid], shares[pid] = holding, holding if is_exact else _proportional(pid, holding)
+    resident = {pid: holding for pid in pids if (holding := holding_of(pid))}
+    shares, inherited = dict(resident), {}
+    if sys.platform == "linux" and not _is_exact(
+        resident.values()
+    ):  # macOS spawns workers, which share little
+        for pid, holding in resident.items():
+            if holding.has_files:
+                anonymous = _anonymous(pid, holding)
+                inherited[pid] = earlier.inherited.get(pid, anonymous) if _is_fork(pid, pids) else 0
+                shares[pid] = Holding(max(0, anonymous - inherited[pid]), 0)
+            else:
+                shares[pid] = _proportional(pid, holding)
     # A process that left in mid-pass has handed its share of the common pages to those read after it.
     shares = {pid: share for pid, share in shares.items() if holding_of(pid)}
     mapped = sum(share.shared for share in shares.values())
-    return Measurement(shares, resident, share_of(shares, shm, mapped, earlier.shm) if shm else ShmShare())
+    in_shm = share_of(shares, shm, mapped, earlier.shm) if shm else ShmShare()
+    return Measurement(shares, resident, in_shm, inherited)
+
+
+def _is_exact(resident: Collection[Holding]) -> bool:
+    """With nobody to share pages with, RSS is exact."""
+    return len(resident) == 1 and not any(holding.has_files for holding in resident)
+
+
+def _anonymous(pid: int, resident: Holding) -> int:
+    sizes = _ANONYMOUS.findall(read_optional(f"/proc/{pid}/smaps"))
+    return sum(map(int, sizes)) << 10 if sizes else resident.private
+
+
+def _is_fork(pid: int, pids: Collection[int]) -> bool:
+    parent = kernel_files.field(read_optional(f"/proc/{pid}/status"), "PPid")
+    return parent in pids and read_optional(f"/proc/{pid}/cmdline") == read_optional(
+        f"/proc/{parent}/cmdline"
+    )
 
 
 def _proportional(pid: int, resident: Holding) -> Holding:

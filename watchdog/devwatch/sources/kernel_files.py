@@ -31,34 +31,6 @@ def read_optional(path: str | Path) -> bytes:
         return b""
 
 
-def from_start(descriptor: int) -> bytes:
-    """Of a file that the kernel writes out in one piece, so that a short read is its end."""
-    content = os.pread(descriptor, _CHUNK, 0)
-    while content and len(content) % _CHUNK == 0 and (more := os.pread(descriptor, _CHUNK, len(content))):
-        content += more  # the status of a process in thousands of groups
-    return content
-
-
-class ShortFiles:
-    """Reads files that the kernel writes out in one piece, such as meminfo, a status or a cgroup's."""
-
-    def read(self, path: str) -> bytes:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return from_start(descriptor)
-        finally:
-            os.close(descriptor)
-
-    def read_optional(self, path: str) -> bytes:
-        try:
-            return self.read(path)
-        except OSError:
-            return b""
-
-
-AFRESH = ShortFiles()
-
-
 def field(content: bytes, key: str) -> int | None:
     """The number after `key` in a file of "key value" or "Key: value kB" lines, in bytes."""
     match = _field_pattern(key).search(b"\n" + content)

@@ -1,4 +1,4 @@
-"""What a job holds of each device: the driver's word, and the job's own as far as it can be trusted."""
+"""What a job holds of each device: by the driver, and by the job's own allocator if it can be trusted."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,21 +30,21 @@ def stats_of(job: LiveJob, devices: Sequence[Reading], earlier: AllocatorStats) 
     if basis == earlier.basis:
         return earlier
     pools = {device.pool for device in visibility.visible(devices, job.environ)}
-    claims = AllocatorStats(basis, pools, Counter(), Counter(), Counter())
+    stats = AllocatorStats(basis, pools, Counter(), Counter(), Counter())
     for figure in figures:
         if "allocated" in figure and (device := visibility.match(figure, devices, job.environ)):
             reserved = min(figure.get("reserved", 0), device.total or 0)
-            claims.pools.add(device.pool)
-            claims.reserved[device.pool] += reserved
-            claims.cached[device.pool] += max(0, reserved - figure["allocated"])
-            claims.failed_allocations[device.pool] += figure.get("retries") or 0
-    return claims
+            stats.pools.add(device.pool)
+            stats.reserved[device.pool] += reserved
+            stats.cached[device.pool] += max(0, reserved - figure["allocated"])
+            stats.failed_allocations[device.pool] += figure.get("retries") or 0
+    return stats
 
 
-def device_use(job: LiveJob, device: Reading, claims: AllocatorStats, held: int | None) -> int | None:
-    """Blame rests on this, and one job's false figure would move it onto another."""
-    claimed = claims.reserved.get(device.pool) if job.is_trusted else None
+def device_use(job: LiveJob, device: Reading, stats: AllocatorStats, held: int | None) -> int | None:
+    """Another user's own figure is not used: a false one could shift the blame onto a different job."""
+    reported = stats.reserved.get(device.pool) if job.is_trusted else None
     if device.processes is None:
-        return held if claimed is None and device.shares_host else claimed
-    # The driver's PIDs may be another namespace's, and torch does not count the context, so the larger stands.
-    return max(sum(device.processes.get(pid) or 0 for pid in job.tree.members), claimed or 0)
+        return held if reported is None and device.shares_host else reported
+    # The driver's PIDs may be another namespace's, and torch does not count the context, so take the larger.
+    return max(sum(device.processes.get(pid) or 0 for pid in job.tree.members), reported or 0)

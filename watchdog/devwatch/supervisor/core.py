@@ -1,81 +1,74 @@
-"""Wires the parts that `run` and `exec` share, and owns their tasks."""
+"""Joins the parts that `run` and `exec` share, and starts their tasks."""
 
-import contextlib
+import ctypes
+import resource
 import socket
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+import sys
 
-import anyio
+import psutil
 from anyio.abc import TaskGroup
 
 from devwatch.config.schema import Config
 from devwatch.config.settings import Settings
+from devwatch.config.watching import watcher_for
 from devwatch.ipc import server
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.metrics import Metrics
 from devwatch.outputs.scraping import MetricsServer
-from devwatch.policy import pacing
-from devwatch.processes.registry import JobRegistry
-from devwatch.supervisor.devices import Devices
+from devwatch.supervisor.executor import Executor
 from devwatch.supervisor.monitor import Monitor
-from devwatch.supervisor.residency import lock_pages
+from devwatch.supervisor.pool_peers import PoolPeers
+from devwatch.supervisor.recording import Recorder
 from devwatch.supervisor.responder import Responder
-from devwatch.supervisor.sampler import Sampler
-from devwatch.supervisor.second_look import SecondLook
+
+_MCL_CURRENT, _MCL_FUTURE, _MCL_ONFAULT = 1, 2, 4
 
 
-@dataclass
 class Supervisor:
-    tasks: TaskGroup
-    monitor: Monitor
-    responder: Responder
-    log: EventLog
-    registry: JobRegistry
-    metrics: MetricsServer
-
-    def apply(self, config: Config) -> None:
-        """One assignment between two samples, so no sample sees half of a reload."""
-        self.monitor.config = self.log.config = config
-        self.registry.select(config.jobs)
-        self.metrics.follow(config)
-        self.monitor.wake()
-
-
-@contextlib.asynccontextmanager
-async def supervising(
-    settings: Settings,
-    fractions: Mapping[str, float],
-    registry: JobRegistry,
-    listener: socket.socket,
-    log: EventLog,
-    *,
-    whole_machine: bool,
-) -> AsyncIterator[Supervisor]:
-    devices = Devices()
-    monitor = Monitor(
-        settings.config, Sampler(devices, fractions, whole_machine=whole_machine), registry, log.emit
-    )
-    metrics = Metrics(settings.config)
-    monitor.observers.append(
-        lambda sample, state: metrics.observe(monitor.config, sample, state, monitor.lag)
-    )
-    log.listeners.append(metrics.hear)
-    metrics_server = MetricsServer(metrics, settings.config, log.emit)
-
-    def on_refusal(pid: int, uid: int, why: str) -> None:
-        if whole_machine:  # under `exec`, the log is the job's terminal
-            log.emit("peer_refused", peer_pid=pid, uid=uid, detail=why)
-
-    async with anyio.create_task_group() as tasks:
-        responder = Responder(tasks, monitor, registry, SecondLook(monitor, registry, devices), log)
-        monitor.on_decision, registry.on_change = responder.respond, monitor.wake
-        tasks.start_soon(monitor.run)
-        tasks.start_soon(registry.run)
-        tasks.start_soon(
-            devices.run, lambda: max(monitor.pace.gap, min(monitor.config.interval, pacing.UNHURRIED_GAP))
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        monitor: Monitor,
+        recorder: Recorder,
+        log: EventLog,
+        settings: Settings,
+        listener: socket.socket,
+    ) -> None:
+        self._monitor, self._log, self._is_daemon = monitor, log, recorder.command == "run"
+        metrics = Metrics(settings.config)
+        monitor.observers.append(
+            lambda: metrics.observe(monitor.config, monitor.sample, monitor.state, monitor.lag)
         )
-        tasks.start_soon(server.serve, listener, registry, on_refusal)
-        tasks.start_soon(metrics_server.run)
-        lock_pages()
-        yield Supervisor(tasks, monitor, responder, log, registry, metrics_server)
-        tasks.cancel_scope.cancel()
+        log.listeners.append(metrics.hear)
+        self._metrics_server = MetricsServer(metrics, settings.config, log.emit)
+        self.pool_peers = None if self._is_daemon else PoolPeers(tasks, monitor)
+        self.executor = Executor(tasks, monitor, log.emit, self.pool_peers)
+        self.responder = Responder(tasks, monitor, self.executor, recorder, log)
+        self.watcher = watcher_for(settings, self._apply, log.emit, notified=self._is_daemon)
+        tasks.start_soon(monitor.run)
+        tasks.start_soon(server.serve, listener, monitor.registry, self._on_refusal)
+        tasks.start_soon(self._metrics_server.run)
+        if self.watcher:
+            tasks.start_soon(self.watcher.run)
+        _lock_pages()
+
+    def _apply(self, config: Config) -> None:
+        """One assignment between two samples, so no sample sees half of a reload."""
+        self._monitor.config = self._log.config = config
+        self._monitor.registry.select(config.jobs)
+        self._monitor.registry.changed.set()
+        self._metrics_server.follow(config)
+
+    def _on_refusal(self, pid: int, uid: int, why: str) -> None:
+        if self._is_daemon:  # under `exec`, the log is the job's terminal
+            self._log.emit("peer_refused", peer_pid=pid, uid=uid, detail=why)
+
+
+def _lock_pages() -> None:
+    """In a shortage the kernel would drop or swap our pages just when they are needed. It needs CAP_IPC_LOCK."""
+    if sys.platform == "linux":
+        # With future pages locked, an allocation past RLIMIT_MEMLOCK would fail. If we are past it already, the
+        # call succeeds only with the capability, which lifts the limit. Only touched pages are locked.
+        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        cannot_run_out = limit == resource.RLIM_INFINITY or limit < psutil.Process().memory_info().rss
+        ctypes.CDLL(None).mlockall(_MCL_CURRENT | _MCL_ONFAULT | (_MCL_FUTURE if cannot_run_out else 0))

@@ -9,13 +9,14 @@ import anyio
 
 from devwatch import __version__
 from devwatch.config.settings import Settings
-from devwatch.config.watching import watcher_for
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.status import StatusView
 from devwatch.outputs.systemd import Notifier
+from devwatch.policy.messages import Exited
 from devwatch.processes.found_jobs import FoundJobs
-from devwatch.supervisor.core import supervising
+from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.daemon_incidents import DaemonIncidents
+from devwatch.supervisor.monitor import Monitor
 
 
 async def run_daemon(
@@ -26,19 +27,18 @@ async def run_daemon(
     output_dir: str | None,
 ) -> None:
     registry, systemd = FoundJobs(log.emit, settings.config.jobs), Notifier(os.environ)
-    board = StatusView(registry)
-    log.listeners.append(board.hear)
+    monitor = Monitor(settings.config, fractions, registry, log.emit, whole_machine=True)
+    monitor.longest_gap, status = systemd.ping_seconds, StatusView(registry)
+    monitor.observers.append(lambda: systemd.sampled(monitor.sample.time))
+    log.listeners.append(status.hear)
+    registry.status_for = lambda uid: (
+        status.as_seen_by(uid, monitor.sample, monitor.state) | {"dry_run": monitor.config.dry_run}
+    )
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with supervising(
-            settings, fractions, registry, listener, log, whole_machine=True
-        ) as supervisor:
-            monitor, incidents = supervisor.monitor, DaemonIncidents(supervisor, output_dir)
-            monitor.longest_gap = systemd.ping_seconds
-            monitor.observers.append(lambda sample, _state: systemd.sampled(sample.time))
-            monitor.observers.append(board.observe)
-            registry.status_for = lambda uid: board.as_seen_by(uid) | {"dry_run": monitor.config.dry_run}
-            if watcher := watcher_for(settings, supervisor.apply, log.emit, notified=True):
-                supervisor.tasks.start_soon(watcher.run)
+        async with anyio.create_task_group() as tasks:
+            incidents = DaemonIncidents(tasks, monitor, log, output_dir)
+            supervisor = Supervisor(tasks, monitor, incidents, log, settings, listener)
+            registry.on_drop = lambda job: supervisor.executor.post(job, Exited(None))
             log.emit(
                 "started",
                 version=__version__,
@@ -51,8 +51,9 @@ async def run_daemon(
             async for number in signals:
                 if number != signal.SIGHUP:
                     break
-                if watcher:
-                    supervisor.tasks.start_soon(watcher.reload)
+                if supervisor.watcher:
+                    tasks.start_soon(supervisor.watcher.reload)
             systemd.send("STOPPING=1")
             await incidents.finish()
+            tasks.cancel_scope.cancel()
     log.emit("stopped")

@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+from anyio.abc import TaskGroup
 
 from devwatch.incidents import storage
 from devwatch.incidents.entries import VerdictEntry, encode
 from devwatch.model import Event
+from devwatch.outputs.log import EventLog
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
-from devwatch.supervisor.core import Supervisor
+from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
 
 EPISODE_SECONDS = 600.0  # more trouble this soon, with the same job or pool, is the same incident
 AFTERMATH_SECONDS = 30.0  # memory comes back late, so a pool stays low with nobody to blame
-SETTLING_SECONDS = 2.0  # for the rule's other actions, the census and the job's exit
+SETTLING_SECONDS = 2.0  # for the rule's other actions, the tensor snapshot and the job's exit
 REWRITE_SECONDS = 30.0  # a rule may act ten times a second
 MOST_A_MINUTE = 10  # new incidents; any user can start jobs that fail
 
@@ -35,34 +37,30 @@ class _Episode:
     announced: tuple[str | None, bool] | None = None
 
 
-class DaemonIncidents:
-    def __init__(self, supervisor: Supervisor, output_dir: str | None) -> None:
+class DaemonIncidents(Recorder):
+    def __init__(self, tasks: TaskGroup, monitor: Monitor, log: EventLog, output_dir: str | None) -> None:
+        super().__init__(tasks, monitor, log, "run")
         state_directory = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
         self._output_dir = Path(output_dir or state_directory or DEFAULT_OUTPUT_DIR).absolute()
-        self._supervisor = supervisor
         self._episodes: dict[str | None, _Episode] = {}
         self._begun: deque[float] = deque(maxlen=MOST_A_MINUTE)
         self._numbers = itertools.count(1)
         self._changed, self._writing = anyio.Event(), anyio.Lock()
-        self._recorder = Recorder(supervisor, "run")
-        self._recorder.on_trouble = self._on_trouble
-        supervisor.log.listeners.append(self._hear)
-        supervisor.tasks.start_soon(self._write_when_due)
+        log.listeners.append(self._hear_exit)
+        tasks.start_soon(self._write_when_due)
 
     async def finish(self) -> None:
         with anyio.move_on_after(storage.CLOSE_SECONDS):
             await self._write_those_due_by(float("inf"))
 
-    def _hear(self, event: Event) -> None:
-        if event.name == "job_exited" and (
-            job := self._supervisor.registry.job_with(event.fields.get("pid"))
-        ):
+    def _hear_exit(self, event: Event) -> None:
+        if event.name == "job_exited" and (job := self._monitor.registry.job_with(event.fields.get("pid"))):
             if episode := self._episodes.get(job.id):
                 episode.written_at = float("-inf")  # an ending is worth telling at once
-                self._on_trouble(job.id, None)
-            self._recorder.note_exit(job, None, stopped=job.signalled_at is not None, interrupted=False)
+                self.on_trouble(job.id, None)
+            self.note_exit(job, None, stopped=job.state.stopped, interrupted=False)
 
-    def _on_trouble(self, job: str | None, pool: str | None) -> None:
+    def on_trouble(self, job: str | None, pool: str | None) -> None:
         now = time.monotonic()
         if job is None and any(
             other.job and other.pool == pool and now - other.troubled_at < AFTERMATH_SECONDS
@@ -99,15 +97,15 @@ class DaemonIncidents:
             for episode in list(self._episodes.values()):
                 if episode.due is not None and episode.due <= deadline:
                     episode.due, episode.written_at = None, time.monotonic()
-                    await self._write(episode)
+                    await self._write_incident(episode)
 
-    async def _write(self, episode: _Episode) -> None:
-        verdict, emit = await self._recorder.judge(episode.job, episode.pool), self._supervisor.log.emit
+    async def _write_incident(self, episode: _Episode) -> None:
+        verdict, emit = await self.judge(episode.job, episode.pool), self._log.emit
         kind, summary = (verdict.kind, verdict.summary) if verdict else ("unknown", "")
         conclusion = VerdictEntry(time.monotonic(), kind, summary, episode.job, episode.pool)
-        lines = itertools.chain(self._recorder.history.lines(), [encode(conclusion)])
+        lines = itertools.chain(self.history.lines(), [encode(conclusion)])
         facts = {"verdict": kind, "summary": verdict and verdict.in_one_line()}
-        news = kind, episode.job in self._supervisor.registry.jobs
+        news = kind, episode.job in self._monitor.registry.jobs
         try:
             await off_loop(lambda: storage.write_daemon_incident(episode.folder, lines))
         except OSError as error:

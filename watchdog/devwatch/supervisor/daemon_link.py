@@ -1,33 +1,40 @@
 """`exec`'s connection to the daemon, where it speaks for its job. The daemon's requests run through here."""
 
 import contextlib
-import time
-from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 
 import anyio
 from anyio.abc import TaskGroup
 
 from devwatch import protocol
-from devwatch.actions import ending
-from devwatch.actions.checkpoint import checkpoint
-from devwatch.actions.context import ActionContext
-from devwatch.config.schema import Checkpoint
+from devwatch.actions.turns import Turns
+from devwatch.config import schema
 from devwatch.config.units import Seconds
-from devwatch.ipc.peers import Channel, DeviceFigures
-from devwatch.model import Emit, Result
+from devwatch.ipc.peers import Channel, DeviceFigures, ask_all
+from devwatch.model import Result
+from devwatch.policy.messages import Signalled
 from devwatch.processes.job import LiveJob
-from devwatch.processes.turns import Turns
+from devwatch.processes.program import program_at
+from devwatch.supervisor.executor import Executor
+from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.responder import Responder, Response
 
 RECONNECT_SECONDS = 2.0
-STATE_SECONDS = 1.0
+STATE_SECONDS, PROGRESS_SECONDS = 1.0, 0.2
+_IN_JOB = {
+    "synchronize": schema.Synchronize,
+    "empty_cache": schema.EmptyCache,
+    "checkpoint": schema.Checkpoint,
+}
 
 
 class DaemonLink:
-    def __init__(self, job: LiveJob, emit: Emit, is_dry_run: Callable[[], bool]) -> None:
+    def __init__(
+        self, job: LiveJob, monitor: Monitor, executor: Executor, responder: Responder, turns: Turns
+    ) -> None:
         self.connected = False
-        self._job, self._emit, self._is_dry_run = job, emit, is_dry_run
-        self._turns = job.turns = Turns()
+        self._job, self._monitor, self._executor = job, monitor, executor
+        self._responder, self._turns = responder, turns
 
     async def run(self) -> None:
         async with anyio.create_task_group() as actions:  # a stop goes on if the daemon does not
@@ -40,13 +47,13 @@ class DaemonLink:
                 await anyio.sleep(RECONNECT_SECONDS)
 
     async def _converse(self, channel: Channel, actions: TaskGroup) -> None:
-        channel.send("hello", role="exec", job_pid=self._job.pid, dry_run=self._is_dry_run())
+        channel.send("hello", role="exec", job_pid=self._job.pid, dry_run=self._monitor.config.dry_run)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._report_state, channel)
             with contextlib.suppress(ValueError):
                 async for message in channel.messages():
                     if message.get("type") == "signalled":
-                        self._job.signalled_at = time.monotonic()
+                        self._executor.post(self._job, Signalled(bool(message.get("ended"))))
                     elif message.get("type") == "request":
                         actions.start_soon(self._serve, channel, message)
             tasks.cancel_scope.cancel()
@@ -57,7 +64,7 @@ class DaemonLink:
             agents = self._job.agents
             steps = max((peer.steps for peer in agents), default=0)
             state = {
-                "dry_run": self._is_dry_run(),
+                "dry_run": self._monitor.config.dry_run,
                 "state_bytes": self._job.state_bytes,
                 "devices": _merged([figure for peer in agents for figure in peer.state.devices]),
             }
@@ -67,63 +74,46 @@ class DaemonLink:
             await anyio.sleep(STATE_SECONDS)
 
     async def _serve(self, channel: Channel, request: protocol.Message) -> None:
-        job, action = self._job, request["action"]
-        subject = {"action": action, "job": job.name, "pid": job.pid, "asked_by": "daemon"}
-        context = ActionContext(self._emit, subject, to_be_stopped=job if request.get("stopping") else None)
+        job, name, timeout = self._job, request["action"], Seconds(request["timeout"])
+        program, stops = (
+            program_at(job, request.get("program")),
+            request.get("before_stop") or request.get("stopping"),
+        )
+        response = Response(
+            None, {}, [job], program, stops=bool(stops), postpones=not request.get("stopping")
+        )
+        response.inexact_after = request.get("patience")
 
         def answer(result: Result) -> None:
             channel.send("result", id=request["id"], **asdict(result))
 
-        async def perform() -> Result:
-            if job.ending:
-                return Result("skipped", "the job is being ended")
-            if action == "checkpoint":
-                return await self._checkpoint(channel, request, context)
-            return await job.ask_agents(action, request["timeout"])
-
-        if action == "turn":  # for a signal that the daemon sends itself
-            answer(await self._turns.once(request["deed"], "daemon", _go_ahead))
-            return
-        self._emit("action_started", **subject)
-        if self._is_dry_run():
-            result = Result("skipped", "dry run")
-        elif action == "stop":
-            answer(Result("done"))
-            result = await ending.terminate(context, job, request["timeout"])
+        if name == "turn":  # for a signal that the daemon sends itself
+            answer(await self._turns.once(request["deed"], _go_ahead, for_daemon=True))
+        elif name == "stop":  # the daemon waits for the exit itself
+            answer(Result("skipped", "dry run") if self._monitor.config.dry_run else Result("done"))
+            await self._responder.perform(schema.Stop(grace=timeout), response, program)
+        elif name in _IN_JOB:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._report_progress, channel, request)
+                result = await self._responder.perform(_IN_JOB[name](timeout=timeout), response, program)
+                tasks.cancel_scope.cancel()
+            save = next((peer.last_save for peer in program.agents if peer.last_save), None)
+            if save and name == "checkpoint" and result.outcome == "done":
+                channel.send("event", event=save.event, fields=save.fields)
+            answer(result)
         else:
-            async with _keeping_daemon_waiting(channel, request):
-                # A last save must be a fresh one.
-                result = await (
-                    perform() if context.to_be_stopped else self._turns.once(action, "daemon", perform)
-                )
-        answer(result)
-        self._emit("action_finished", **subject, **asdict(result))
+            answer(await ask_all(job.agents, name, timeout))
 
-    async def _checkpoint(
-        self, channel: Channel, request: protocol.Message, context: ActionContext
-    ) -> Result:
-        result = await checkpoint(Checkpoint(timeout=Seconds(request["timeout"])), context, self._job)
-        save = next((peer.last_save for peer in self._job.agents if peer.last_save), None)
-        if save and result.outcome == "done":
-            channel.send("event", event=save.event, fields=save.fields)
-        return result
+    async def _report_progress(self, channel: Channel, request: protocol.Message) -> None:
+        while True:
+            await anyio.sleep(PROGRESS_SECONDS)
+            channel.send(
+                "progress", id=request["id"], **(self._job.save_progress if self._job.state.writing else {})
+            )
 
 
 async def _go_ahead() -> Result:
     return Result("done")
-
-
-@contextlib.asynccontextmanager
-async def _keeping_daemon_waiting(channel: Channel, request: protocol.Message) -> AsyncIterator[None]:
-    async def show_life() -> None:
-        while True:
-            await anyio.sleep(STATE_SECONDS)
-            channel.send("progress", id=request["id"])
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(show_life)
-        yield
-        tasks.cancel_scope.cancel()
 
 
 def _merged(figures: list[DeviceFigures]) -> list[DeviceFigures]:

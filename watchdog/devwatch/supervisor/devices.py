@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,6 @@ from devwatch.model import Reading
 from devwatch.sources.gpu.backends import BACKENDS, NO_ANSWER, Backend
 from devwatch.sources.gpu.devices import DeviceReader, lost
 from devwatch.sources.kernel_files import ROOT
-from devwatch.supervisor.nap import Nap
 from devwatch.threads import off_loop
 
 LOOK_AGAIN_SECONDS = 30.0  # a driver may load after devwatch starts
@@ -24,59 +24,61 @@ REFRESH_SECONDS = 1.0
 class Devices:
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root
-        self._watches: dict[str, _Watch] = {}
-        self._watches |= self._new_watches()
+        self._pollers: dict[str, _Poller] = {}
+        self._pollers |= self._new_pollers()
 
     @property
     def present(self) -> bool:
-        return bool(self._watches)
+        return bool(self._pollers)
 
     async def run(self, interval: Callable[[], float]) -> None:
         """Polls each backend in a task of its own, for ever."""
         running: set[str] = set()
         async with anyio.create_task_group() as tasks:
             while True:
-                for kind in self._watches.keys() - running:
+                for kind in self._pollers.keys() - running:
                     running.add(kind)
-                    tasks.start_soon(self._watches[kind].run, interval)
+                    tasks.start_soon(self._pollers[kind].run, interval)
                 await anyio.sleep(LOOK_AGAIN_SECONDS)
-                self._watches |= await off_loop(self._new_watches)
+                self._pollers |= await off_loop(self._new_pollers)
 
     def readings(self) -> list[Reading]:
-        return [reading for watch in self._watches.values() for reading in watch.readings()]
+        return [reading for poller in self._pollers.values() for reading in poller.readings()]
 
     async def refresh(self) -> None:
         """Afterwards every reading was either begun since this call or is unknown."""
         async with anyio.create_task_group() as tasks:
-            for watch in self._watches.values():
-                tasks.start_soon(watch.refresh)
+            for poller in self._pollers.values():
+                tasks.start_soon(poller.refresh)
 
-    def _new_watches(self) -> dict[str, _Watch]:
+    def _new_pollers(self) -> dict[str, _Poller]:
         return {
-            kind: _Watch(backend, self._root)
+            kind: _Poller(backend, self._root)
             for kind, backend in BACKENDS.items()
-            if kind not in self._watches and not backend.why_absent(self._root)
+            if kind not in self._pollers and not backend.why_absent(self._root)
         }
 
 
-class _Watch:
+class _Poller:
     def __init__(self, backend: Backend, root: Path) -> None:
         self._reader = DeviceReader(backend, root)
         self._latest: list[Reading] = []
         self._stale_at = 0.0
         self._requests: list[anyio.Event] = []
-        self._nap = Nap()
+        self._wanted = asyncio.Event()
 
     async def run(self, interval: Callable[[], float]) -> None:
         try:
             while True:
                 requests, self._requests = self._requests, []
+                self._wanted.clear()
                 self._latest = await off_loop(self._reader.read)
                 gap = max(interval(), SHORTEST_GAP_SECONDS)
                 self._stale_at = time.monotonic() + gap + STALE_SECONDS
                 for request in requests:
                     request.set()
-                await self._nap.take(0 if self._requests else gap)
+                with anyio.move_on_after(gap):
+                    await self._wanted.wait()
         finally:
             self._reader.close()
 
@@ -90,7 +92,7 @@ class _Watch:
             return  # nothing to confirm, and a driver that hangs must not hold up the others
         request = anyio.Event()
         self._requests.append(request)
-        self._nap.end()
+        self._wanted.set()
         with anyio.move_on_after(REFRESH_SECONDS):
             await request.wait()
             return

@@ -4,35 +4,36 @@ import shlex
 import time
 from pathlib import Path
 
+from anyio.abc import TaskGroup
+
 from devwatch.incidents.entries import VerdictEntry
 from devwatch.incidents.storage import CLOSE_SECONDS, RecordFile
-from devwatch.supervisor.core import Supervisor
+from devwatch.outputs.log import EventLog
+from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.recording import Recorder
 from devwatch.text import printable
 from devwatch.threads import off_loop
 from devwatch.writer import STDERR, Writer, write_all
 
 
-class ExecIncident:
-    def __init__(self, supervisor: Supervisor, folder: Path | None) -> None:
-        self.recorder = Recorder(supervisor, "exec")
-        self.recorder.on_trouble = self._keep
-        self._log = supervisor.log
-        self.recorder.file = RecordFile(folder, self.recorder.history) if folder else None
+class ExecIncident(Recorder):
+    def __init__(self, tasks: TaskGroup, monitor: Monitor, log: EventLog, folder: Path | None) -> None:
+        super().__init__(tasks, monitor, log, "exec")
+        self.file = RecordFile(folder, self.history) if folder else None
         self._is_healthy = True
 
     async def conclude(self) -> None:
-        file = self.recorder.file
+        file = self.file
         if self._is_healthy:
-            self.recorder.file = None
+            self.file = None
             if file:
                 await off_loop(file.remove)
             return
-        verdict = await self.recorder.judge()
+        verdict = await self.judge()
         lines = verdict.for_terminal() if verdict else []
         if verdict:
-            self.recorder.note("verdict", VerdictEntry(time.monotonic(), verdict.kind, verdict.summary))
-        self.recorder.file = None
+            self.note("verdict", VerdictEntry(time.monotonic(), verdict.kind, verdict.summary))
+        self.file = None
         if file:
             file.rewrite()
             await off_loop(file.close)
@@ -47,7 +48,7 @@ class ExecIncident:
         if self._log.config.log_format == "console":
             await off_loop(lambda: self._say(lines))
 
-    def _keep(self, _job: str | None, _pool: str | None) -> None:
+    def on_trouble(self, job: str | None, pool: str | None) -> None:
         self._is_healthy = False
 
     def _say(self, lines: list[str]) -> None:

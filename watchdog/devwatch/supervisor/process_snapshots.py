@@ -10,13 +10,13 @@ import psutil
 from devwatch.incidents import redaction
 from devwatch.incidents.entries import AgentView, Entry, Process, TreeEntry
 from devwatch.ipc.peers import Peer
-from devwatch.processes import roles
 from devwatch.processes.job import LiveJob
+from devwatch.processes.program import program_at
 from devwatch.threads import off_loop
 
 MOST_PROCESSES, MOST_AGENTS, MOST_DEVICES = 64, 16, 16
 LONGEST_COMMAND = 400
-SURVEY_SECONDS = 0.5
+UPDATE_SECONDS = 0.5
 _SPAWNED = "--multiprocessing-fork"  # a worker that was not forked has this in its command
 _FIGURES = ("kind", "index", "allocated", "reserved", "retries")
 
@@ -24,9 +24,9 @@ _FIGURES = ("kind", "index", "allocated", "reserved", "retries")
 class ProcessSnapshot:
     def __init__(self, job: LiveJob, secrets: Sequence[str], note: Callable[[Hashable, Entry], None]) -> None:
         self._job, self._secrets, self._note = job, secrets, note
-        self._processes: dict[int, Process] = {}  # with the last to leave, since a tree shrinks as it dies
+        self._processes: dict[int, Process] = {}  # also those that have exited lately
         self._agents: list[AgentView] = []
-        self._surveyed: object = None
+        self._outline: object = None
         self._due = 0.0
 
     def held(self) -> dict[str, dict[int, int]]:
@@ -42,22 +42,25 @@ class ProcessSnapshot:
             group[key] = group.get(key, 0) + size
         return held
 
-    def begin_survey(self, now: float) -> bool:
-        """True if the tree has changed, and then `survey` must follow."""
+    def begin_update(self, now: float) -> bool:
+        """True if the tree has changed, and then `update` must follow."""
         if now < self._due:
             return False
         outline = set(self._job.tree.members), {peer.pid: bool(peer.steps) for peer in self._job.agents}
-        if outline == self._surveyed:
-            self._due = now + SURVEY_SECONDS
+        if outline == self._outline:
+            self._due = now + UPDATE_SECONDS
             return False
-        self._surveyed, self._due = outline, float("inf")  # so a stuck process costs one thread, not many
+        self._outline, self._due = outline, float("inf")  # so a stuck process costs one thread, not many
         return True
 
-    async def survey(self) -> None:
+    async def update(self) -> None:
         members = self._job.tree.members
         chosen = [members[pid] for pid in {self._job.pid, *self._largest()} if pid in members]
-        trainers = {process.pid for process in roles.ranks(self._job)}
-        below = {process.pid for process in self._job.tree.descendants(roles.ranks(self._job))}
+        ranks = program_at(self._job).ranks()
+        trainers, below = (
+            {rank.pid for rank in ranks},
+            {process.pid for process in self._job.tree.descendants(ranks)},
+        )
         found = await off_loop(lambda: self._describe(chosen))
         for process, is_loader in found:
             if process.pid in trainers:
@@ -67,7 +70,7 @@ class ProcessSnapshot:
             self._processes.pop(process.pid, None)
             self._processes[process.pid] = process
         self._processes = dict(list(self._processes.items())[-2 * MOST_PROCESSES :])
-        self._due = time.monotonic() + SURVEY_SECONDS
+        self._due = time.monotonic() + UPDATE_SECONDS
         self.publish()
 
     def publish(self) -> None:

@@ -1,31 +1,32 @@
-"""Feeds samples, events, process trees and censuses into a History, from which an incident can be told."""
+"""Feeds samples, events, process trees and tensor snapshots into a History, from which an incident can be told."""
 
 import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import anyio
+from anyio.abc import TaskGroup
 
 from devwatch import __version__
-from devwatch.incidents import entries, redaction, signs
+from devwatch.incidents import entries, record, redaction, signs, verdict
 from devwatch.incidents.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
 from devwatch.incidents.history import History
 from devwatch.incidents.storage import RecordFile
-from devwatch.model import Event, Sample
-from devwatch.policy import engine
+from devwatch.incidents.verdict import Verdict
+from devwatch.model import Event
+from devwatch.outputs.log import EventLog
+from devwatch.policy import lifecycle
 from devwatch.processes.job import LiveJob
 from devwatch.sources.oom_kills import OomKills
-from devwatch.supervisor.core import Supervisor
+from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.process_snapshots import ProcessSnapshot
 from devwatch.supervisor.tensor_snapshots import TensorSnapshots
 from devwatch.threads import off_loop
-
-if TYPE_CHECKING:
-    from devwatch.incidents.verdict import Verdict
 
 OOM_POLL_SECONDS = 5.0
 JUDGING_SECONDS = 5.0
@@ -39,26 +40,28 @@ class _Followed:
     has_raised: bool = False  # a memory error
 
 
-class Recorder:
-    def __init__(self, supervisor: Supervisor, command: Literal["exec", "run"]) -> None:
+class Recorder(ABC):
+    def __init__(
+        self, tasks: TaskGroup, monitor: Monitor, log: EventLog, command: Literal["exec", "run"]
+    ) -> None:
         host = socket.gethostname()
         header = Header(
             time.monotonic(), entries.FORMAT, entries.VERSION, __version__, command, host, time.time()
         )
-        self.history = History(header, supervisor.monitor.config)
+        self.history = History(header, monitor.config)
         self.file: RecordFile | None = None  # follows the history
-        # Called with a job and a pool, whenever devwatch acts or memory may have killed a job.
-        self.on_trouble: Callable[[str | None, str | None], None] = lambda _job, _pool: None
-        self._supervisor = supervisor
+        self.command, self._tasks, self._monitor, self._log = command, tasks, monitor, log
         self._secrets = redaction.secrets_in(os.environ)
         self._followed: dict[str, _Followed] = {}
         self._oom_kills, self._poll_due = OomKills(), 0.0
         self._subjects: dict[str, tuple[str | None, str]] = {}  # of each rule's last firing
-        self._tensor_snapshots = TensorSnapshots(supervisor, self.note)
-        supervisor.monitor.observers.append(self._observe)
-        supervisor.log.listeners.append(self._hear)
-        supervisor.responder.after_save = self._tensor_snapshots.after_save
-        supervisor.responder.explain = self._explain
+        self.tensor_snapshots = TensorSnapshots(tasks, monitor, self.note)
+        monitor.observers.append(self._observe)
+        log.listeners.append(self._hear)
+
+    @abstractmethod
+    def on_trouble(self, job: str | None, pool: str | None) -> None:
+        """Called whenever devwatch acts, or memory may have killed a job."""
 
     def note(self, key: Hashable, entry: Entry) -> None:
         self._write(self.history.add_note(key, entry))
@@ -74,13 +77,11 @@ class Recorder:
         if followed.has_raised or signs.is_suspicious(entry, followed.short_at):
             self.on_trouble(job.id, None)
 
-    async def judge(self, job: str | None = None, pool: str | None = None) -> "Verdict | None":
-        """None after a fault of ours, which must cost neither the record nor the watch."""
+    async def judge(self, job: str | None = None, pool: str | None = None) -> Verdict | None:
+        """None if judging fails: a bug there must lose neither the record nor the supervision."""
         lines = self.history.lines()
 
-        def work() -> "Verdict":
-            from devwatch.incidents import record, verdict  # a healthy run never needs them
-
+        def work() -> Verdict:
             so_far = record.parse(lines)
             so_far.is_live = True
             return verdict.judge(so_far, job, pool)
@@ -89,10 +90,10 @@ class Recorder:
             return await off_loop(work)
         return None
 
-    async def _explain(self, job: LiveJob | None, pool: str) -> str | None:
+    async def explain(self, job: str | None, pool: str) -> str | None:
         with anyio.move_on_after(EXPLAINING_SECONDS):
-            verdict = await self.judge(job.id if job else None, pool)
-            return verdict.in_one_line() if verdict else None
+            so_far = await self.judge(job, pool)
+            return so_far.in_one_line() if so_far else None
         return None
 
     def _follow(self, job: LiveJob) -> _Followed:
@@ -101,30 +102,28 @@ class Recorder:
             self._followed[job.id] = _Followed(ProcessSnapshot(job, self._secrets, self.note))
         return self._followed[job.id]
 
-    def _observe(self, sample: Sample, state: engine.State) -> None:
+    def _observe(self) -> None:
+        sample = self._monitor.sample
         entry = SampleEntry(sample.time, sample, {}, {})
-        for job in self._supervisor.registry.jobs.values():
+        for job in self._monitor.registry.jobs.values():
             followed = self._follow(job)
             entry.held[job.id] = followed.processes.held()
             if job.agents:
                 entry.steps[job.id] = max(peer.steps for peer in job.agents)
-            if followed.processes.begin_survey(sample.time):
-                self._supervisor.tasks.start_soon(followed.processes.survey)
+            if followed.processes.begin_update(sample.time):
+                self._tasks.start_soon(followed.processes.update)
         if self._followed and sample.time >= self._poll_due:
             self._poll(sample.time)
         for job_id in signs.jobs_short_of_memory(sample):
             self._followed[job_id].short_at = sample.time
-        monitor = self._supervisor.monitor
-        self._write(
-            self.history.add_sample(entry, monitor.config, state), can_wait=not monitor.pace.is_pressing
-        )
+        self._write(self.history.add_sample(entry, self._monitor.config, self._monitor.state))
 
-    def _write(self, lines: bytes, *, can_wait: bool = False) -> None:
+    def _write(self, lines: bytes) -> None:
         if self.file:
-            self.file.append(lines, can_wait=can_wait)
+            self.file.append(lines)
 
     def _poll(self, now: float) -> None:
-        jobs, self._poll_due = self._supervisor.registry.jobs, now + OOM_POLL_SECONDS
+        jobs, self._poll_due = self._monitor.registry.jobs, now + OOM_POLL_SECONDS
         levels = {level for job in jobs.values() for level in job.meter.levels}
         self._oom_kills.keep_only(levels)
         self._oom_kills.poll(levels, now)
@@ -133,7 +132,7 @@ class Recorder:
     def _hear(self, event: Event) -> None:
         if event.name == "sample":
             return
-        job, fields = self._supervisor.registry.job_with(event.fields.get("pid")), event.fields
+        job, fields = self._monitor.registry.job_with(event.fields.get("pid")), event.fields
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
         self._write(self.history.add_event(entry))
@@ -147,11 +146,11 @@ class Recorder:
                 self.on_trouble(*subject)
             elif job and fields.get("asked_by") == "daemon":
                 self.on_trouble(job.id, None)
-                if fields.get("action") == "checkpoint":
-                    self._tensor_snapshots.follow(job)
 
 
 def _is_intervention(event: Event) -> bool:
     """An action that was tried. So is one that only a dry run held back, or a stop that found nobody to blame."""
     action, outcome, detail = map(event.fields.get, ("action", "outcome", "detail"))
+    if detail == lifecycle.NOT_NEEDED.detail:
+        return False
     return action != "log" and (outcome != "skipped" or detail == "dry run" or action in ("stop", "kill"))

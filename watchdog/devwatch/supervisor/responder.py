@@ -1,214 +1,285 @@
-"""Turns decisions into actions: one task for each firing, its actions in order."""
+"""Runs the actions of each rule that fires, in order, in a task of its own, and logs them."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from devwatch.actions import ACTION_SPECS, Target
+from devwatch.actions import caches, command, notify, signalling
 from devwatch.actions.context import ActionContext
-from devwatch.config.schema import Action, Checkpoint, Kill, Log, Rule, Stop
+from devwatch.actions.turns import Turns
+from devwatch.config import schema
+from devwatch.config.schema import Action, Rule
 from devwatch.model import Decision, Level, Reading, Result
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.views import reading_view
-from devwatch.policy import engine
+from devwatch.policy import engine, lifecycle
+from devwatch.policy import messages as m
 from devwatch.processes.job import LiveJob
-from devwatch.processes.registry import JobRegistry
+from devwatch.processes.program import Program, program_at, program_to_blame
+from devwatch.processes.tree import signal_all
 from devwatch.sources.consumers import find_consumer
+from devwatch.supervisor.executor import Call, Executor
 from devwatch.supervisor.monitor import Monitor
-from devwatch.supervisor.second_look import SecondLook
+from devwatch.supervisor.recording import Recorder
 from devwatch.threads import off_loop
 
-# A rule that ends jobs has a short cooldown, to try again after a second look. Where trying again cannot help
-# (a dry run, a job that is not selected, a failed save), it rests this long instead.
-RESTING_SECONDS = 30.0
 NAMING_SECONDS = 5.0
-ASIDE_SECONDS = 3.0
+NOTIFY_SECONDS = 3.0  # at `exec`'s exit; after that the sender goes on alone
 
-Firing = tuple[str, str, str | None]  # rule, pool, culprit
+
+@dataclass
+class Response:
+    """One firing of a rule, or one request of the daemon's to an `exec`."""
+
+    rule: Rule | None
+    facts: dict[str, Any]
+    jobs: list[LiveJob]
+    culprit: Program | None = None
+    decision: Decision | None = None
+    stops: bool = False  # the culprit, after its checkpoint
+    postpones: bool = False  # that stop, once the culprit is saved
+    inexact_after: float | None = None  # as the daemon asks
+    save: Result | None = None  # how the culprit's checkpoint ended
+    finished: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Responder:
     def __init__(
-        self,
-        tasks: TaskGroup,
-        monitor: Monitor,
-        registry: JobRegistry,
-        second_look: SecondLook,
-        log: EventLog,
+        self, tasks: TaskGroup, monitor: Monitor, executor: Executor, recorder: Recorder, log: EventLog
     ) -> None:
-        # The recorder's: a census, told whether the stop comes next; and the verdict on a job or a pool.
-        self.after_save: Callable[[LiveJob, bool], Awaitable[None]] | None = None
-        self.explain: Callable[[LiveJob | None, str], Awaitable[str | None]] | None = None
-        self._tasks, self._monitor, self._registry = tasks, monitor, registry
-        self._second_look, self._log = second_look, log
-        self._running: dict[Firing, anyio.Event] = {}
-        self._resting: dict[Firing, float] = {}
+        self.turns: Turns | None = None  # kept only by `exec`
+        self._tasks, self._monitor, self._jobs = tasks, monitor, monitor.registry.jobs
+        self._executor, self._recorder, self._log = executor, recorder, log
+        self._notifications = notify.Notifications()
+        self._running: dict[tuple[Rule, str, str | None], Response] = {}  # by rule, pool and culprit
+        self._notifying: set[anyio.Event] = set()
         self._announced: dict[tuple[str, str], Reading] = {}  # by rule and pool, until it clears
-        self._aside: set[anyio.Event] = set()
+        monitor.observers.append(self._respond)
 
-    def respond(self, decision: Decision) -> None:
-        culprit = self._registry.jobs.get(decision.culprit or "")
-        if decision.change == "cleared":
-            if self._announced.pop((decision.rule, decision.reading.pool), None):
-                self._log.emit("rule_cleared", **self._facts(decision, None))
-            return
-        rule = next(rule for rule in self._monitor.config.rules if rule.name == decision.rule)
-        firing = rule.name, decision.reading.pool, decision.culprit if rule.ends_job else None
-        now = time.monotonic()
-        self._resting = {key: until for key, until in self._resting.items() if until > now}
-        subjects = [culprit] if culprit else self._jobs_of(decision)
-        if firing in self._running or firing in self._resting or _is_overtaken(rule, subjects):
-            return
-        facts = self._facts(decision, culprit)
-        self._log.emit("rule_fired", "warning", **facts)
-        state = self._monitor.state
-        self._announced = {key: pool for key, pool in self._announced.items() if engine.state_of(state, pool)}
-        self._announced[rule.name, decision.reading.pool] = decision.reading
-        self._running[firing] = anyio.Event()
-        self._tasks.start_soon(self._carry_out, firing, rule, decision, facts)
-
-    async def respond_to_signal(self, name: str, job: LiveJob) -> None:
+    async def respond_to_sigterm(self, job: LiveJob) -> None:
         for rule in self._monitor.config.rules:
-            if rule.on_signal == name:
-                facts = {"rule": rule.name, "signal": name, "job": job.name, "pid": job.pid}
+            if rule.on_signal:
+                facts = {"rule": rule.name, "signal": rule.on_signal, "job": job.name, "pid": job.pid}
                 self._log.emit("rule_fired", "warning", **facts)
-                context = ActionContext(self._log.emit, facts, to_be_stopped=job)
-                await self._perform_all(rule, context, [job], job, None)
+                await self._perform_all(rule, Response(rule, facts, [job], program_at(job), stops=True))
 
     async def settle(self) -> None:
         """Waits for the actions under way, each of which has a deadline."""
         while self._running:
-            await next(iter(self._running.values())).wait()
-        with anyio.move_on_after(ASIDE_SECONDS):  # these go on without us
-            while self._aside:
-                await next(iter(self._aside)).wait()
+            await next(iter(self._running.values())).finished.wait()
+        with anyio.move_on_after(NOTIFY_SECONDS):
+            while self._notifying:
+                await next(iter(self._notifying)).wait()
 
-    async def _carry_out(self, firing: Firing, rule: Rule, decision: Decision, facts: dict[str, Any]) -> None:
-        jobs = self._jobs_of(decision)
-        culprit = self._registry.jobs.get(decision.culprit or "")
-        looked_again = False
-
-        async def objection(job: LiveJob, urgent: bool) -> str | None:
-            nonlocal looked_again
-            looked_again = True
-            if rule not in self._monitor.config.rules:
-                return "the rule has been changed since it fired"
-            return await self._second_look.objection(decision, job, urgent)
-
-        stops = culprit and culprit.may_signal and any(isinstance(action, Stop) for action in rule.actions)
-        context = ActionContext(
-            self._log.emit,
-            facts,
-            objection,
-            room=lambda: self._room(decision.reading),
-            seconds_left=decision.seconds_left,
-            to_be_stopped=culprit if stops else None,
-        )
+    async def perform(self, action: Action, response: Response, program: Program | None) -> Result:
+        job, began = program.job if program else None, time.monotonic()
+        self._log.emit("action_started", **_subject(action, response, job))
+        self._log.flush()
         try:
-            await self._perform_all(rule, context, jobs, culprit, decision.reading)
-        finally:
-            if rule.ends_job and culprit and not looked_again:
-                self._resting[firing] = time.monotonic() + RESTING_SECONDS
-            self._running.pop(firing).set()
+            result = await (
+                self._act_on(program, action, response) if program else self._tell(action, response)
+            )
+        except* Exception as errors:  # noqa: BLE001 - one action's fault must not end the watch
+            result = Result("failed", "; ".join(map(repr, errors.exceptions)))
+        self._finish(action, response, job, result, seconds=round(time.monotonic() - began, 3))
+        if job and isinstance(action, schema.Checkpoint) and not (response.rule and response.rule.on_signal):
+            response.save = result if program is response.culprit else response.save
+            stopping = response.stops and not response.postpones
+            await self._recorder.tensor_snapshots.after_save(
+                job, stopping=stopping and result.outcome == "done"
+            )
+        return result
 
-    async def _perform_all(
-        self,
-        rule: Rule,
-        context: ActionContext,
-        jobs: Sequence[LiveJob],
-        culprit: LiveJob | None,
-        pool: Reading | None,
-    ) -> None:
+    def _respond(self) -> None:
+        for decision in self._monitor.decisions:
+            if decision.change == "fired":
+                self._fire(decision)
+            elif self._announced.pop((decision.rule, decision.reading.pool), None):
+                self._log.emit("rule_cleared", **self._facts(decision, None))
+
+    def _fire(self, decision: Decision) -> None:
+        state, reading = self._monitor.state, decision.reading
+        rule = next(rule for rule in self._monitor.config.rules if rule.name == decision.rule)
+        key = rule, reading.pool, decision.culprit if rule.ends_job else None
+        jobs, culprit = [self._jobs[job] for job in decision.jobs], self._jobs.get(decision.culprit or "")
+        if key in self._running or not self._is_admitted(rule, decision, [culprit] if culprit else jobs):
+            return
+        response = self._running[key] = Response(
+            rule, self._facts(decision, culprit), jobs, decision=decision, postpones=rule.postpone_stop
+        )
+        self._log.emit("rule_fired", "warning", **response.facts)
+        self._announced = {key: pool for key, pool in self._announced.items() if engine.state_of(state, pool)}
+        self._announced[rule.name, reading.pool] = reading
+
+        async def respond() -> None:
+            try:
+                if culprit:
+                    response.culprit = (
+                        await program_to_blame(culprit, reading) if rule.ends_job else program_at(culprit)
+                    )
+                    response.stops = culprit.may_signal and any(
+                        isinstance(a, schema.Stop) for a in rule.actions
+                    )
+                await self._perform_all(rule, response)
+            finally:
+                self._running.pop(key).finished.set()
+
+        self._tasks.start_soon(respond)
+
+    def _is_admitted(self, rule: Rule, decision: Decision, jobs: list[LiveJob]) -> bool:
+        if not (rule.ends_job and jobs and (pressure := self._pressure(decision))):
+            return True
+        return any(self._executor.post(job, m.RuleFired(rule, pressure)) for job in jobs)
+
+    async def _perform_all(self, rule: Rule, response: Response) -> None:
         for action in rule.actions:
-            aim = ACTION_SPECS[type(action)].aim
-            if ACTION_SPECS[type(action)].aside:
-                self._aside.add(finished := anyio.Event())
-                self._tasks.start_soon(self._tell_aside, finished, action, context, culprit, pool)
-            elif aim is Target.NO_JOB:
-                await self._tell(action, context, culprit, pool)
-            elif aim is Target.CULPRIT and culprit:
-                await self._perform(action, context, culprit)
-            elif action.ends_job and pool:
-                await self._name_consumer(action, context, pool)
-            elif not jobs:
+            if isinstance(action, schema.Notify):  # nothing waits for it
+                self._notifying.add(sent := anyio.Event())
+                self._tasks.start_soon(self._notify, action, response, sent)
+            elif isinstance(action, schema.Log | schema.Command):
+                await self.perform(action, response, None)
+            elif response.culprit and not isinstance(action, schema.Synchronize | schema.EmptyCache):
+                await self.perform(action, response, response.culprit)
+            elif action.ends_job and response.decision:
+                await self._name_consumer(action, response, response.decision.reading)
+            elif not response.jobs:
                 self._finish(
-                    action, context, None, Result("skipped", "no job that devwatch knows uses this pool")
+                    action, response, None, Result("skipped", "no job that devwatch knows uses this pool")
                 )
             else:
                 async with anyio.create_task_group() as tasks:
-                    for job in jobs:
-                        tasks.start_soon(self._perform, action, context, job)
+                    for job in response.jobs:
+                        tasks.start_soon(self.perform, action, response, program_at(job))
 
-    async def _tell(
-        self, action: Action, context: ActionContext, culprit: LiveJob | None, pool: Reading | None
-    ) -> None:
+    async def _notify(self, action: Action, response: Response, sent: anyio.Event) -> None:
+        await self.perform(action, response, None)
+        self._notifying.remove(sent)
+        sent.set()
+
+    async def _tell(self, action: Action, response: Response) -> Result:
         """An action that speaks to the outside gets the verdict as it stands, among its facts."""
-        if pool and self.explain and not isinstance(action, Log):
-            verdict = await self.explain(culprit, pool.pool)
-            context = replace(context, facts={**context.facts, "verdict": verdict})
-        await self._perform(action, context, None)
+        if not isinstance(action, schema.Command | schema.Notify):
+            return Result("done")
+        if self._monitor.config.dry_run:
+            return Result("skipped", "dry run")
+        facts = response.facts
+        if decision := response.decision:
+            facts = facts | {"verdict": await self._recorder.explain(decision.culprit, decision.reading.pool)}
+        if isinstance(action, schema.Command):
+            return await command.run(action, ActionContext(facts))
+        return await self._notifications.send(action, ActionContext(facts))
 
-    async def _tell_aside(self, finished: anyio.Event, *arguments: Any) -> None:
-        await self._tell(*arguments)
-        self._aside.remove(finished)
-        finished.set()
+    async def _act_on(self, program: Program, action: Action, response: Response) -> Result:
+        job = program.job
+        if isinstance(action, schema.Stop | schema.Kill):
+            return await self._request(program, action, response)
+        if self._monitor.config.dry_run or job.dry_run:
+            return (
+                await self._request(program, action, response)
+                if action.ends_job
+                else Result("skipped", "dry run")
+            )
+        if job.ending:
+            return lifecycle.BEING_ENDED
+        before_stop = response.stops and response.culprit is not None and response.culprit.job is job
+        context = ActionContext(response.facts, before_stop, response.facts.get("seconds_left"))
+        match action:
+            case schema.Synchronize():
+                perform = partial(caches.synchronize, action, context, job)
+            case schema.EmptyCache():
+                perform = partial(caches.empty_cache, action, context, job)
+            case schema.Signal():
+                perform = partial(self._signal, program, action, response)
+            case _ if not program.agents:
+                return job.without_agent
+            case _:
+                perform = partial(self._request, program, action, response)
+        if self.turns is None or before_stop:  # the last save must be a fresh one
+            return await perform()
+        return await self.turns.once(
+            getattr(action, "signal", action.name), perform, for_daemon=not response.rule
+        )
 
-    async def _perform(self, action: Action, context: ActionContext, job: LiveJob | None) -> None:
-        self._log.emit("action_started", **_subject(action, context, job))
-        self._log.flush()
-        began, perform = time.monotonic(), ACTION_SPECS[type(action)].perform
-        if (self._monitor.config.dry_run or (job and job.dry_run)) and not isinstance(action, Log):
-            result = Result("skipped", "dry run")
-        elif job and job.ending and not action.ends_job:
-            result = Result("skipped", "the job is being ended")
-        else:
-            try:
-                result = await (perform(action, context, job) if job else perform(action, context))
-            except* Exception as errors:  # noqa: BLE001 - one action's fault must not end the watch
-                result = Result("failed", "; ".join(map(repr, errors.exceptions)))
-        self._finish(action, context, job, result, seconds=round(time.monotonic() - began, 3))
-        if isinstance(action, Checkpoint) and job and self.after_save and "pool" in context.facts:
-            await self.after_save(job, context.to_be_stopped is job and result.outcome == "done")
+    async def _signal(self, program: Program, action: schema.Signal, response: Response) -> Result:
+        job = program.job
+        if (
+            job.may_signal
+            and (turn := await job.ask_wrapper("turn", deed=action.signal))
+            and turn.outcome == "skipped"
+        ):
+            return Result("skipped", "its exec has just done that")
+        targets = await signalling.targets_of(action, program)
+        warning = signalling.unhandled_warning(action, targets)
+        if action.ends_job or warning:  # it is a stop by another name, and needs the same proof
+            permission = await self._request(program, action, response)
+            if permission.outcome != "done":
+                return Result("skipped", ", and ".join(filter(None, [warning, permission.detail])))
+            if warning:
+                self._log.emit("signal_unhandled", "warning", job=job.name, pid=job.pid, detail=warning)
+            self._executor.post(job, m.Signalled())
+            if job.wrapper:
+                job.wrapper.channel.send("signalled")
+        elif not job.may_signal:
+            return Result("skipped", job.no_signal_reason)
+        return Result("done", warning) if signal_all(targets, action.signal.number) else lifecycle.HAS_EXITED
 
-    async def _name_consumer(self, action: Action, context: ActionContext, pool: Reading) -> None:
+    async def _request(self, program: Program, action: Action, response: Response) -> Result:
+        """Hands an action to the lifecycle."""
+        job, rule = program.job, response.rule
+        if response.stops and not (job.state.writing or response.save):  # a saving agent catches SIGTERM too
+            job.has_handler = program.has_sigterm_handler()
+
+        async def save_again() -> None:
+            saves = [
+                action for action in (rule.actions if rule else ()) if isinstance(action, schema.Checkpoint)
+            ]
+            if saves:
+                await self.perform(saves[0], response, program)
+
+        request = m.Request(
+            action,
+            rule,
+            self._pressure(response.decision),
+            before_stop=response.stops and program is response.culprit,
+            postpones=response.postpones,
+            inexact_after=response.inexact_after,
+            save=response.save,
+            has_handler=job.has_handler,
+            save_seconds=job.save_seconds,
+            refusal=self._executor.refusal(job),
+        )
+        return await self._executor.request(request, Call(program, response.decision, save_again))
+
+    async def _name_consumer(self, action: Action, response: Response, pool: Reading) -> None:
         """Only a job shown to be consuming the pool is ended. Otherwise the event says who is."""
-        members = {pid for job in self._registry.jobs.values() for pid in job.tree.members}
-        consumer, fields = None, {}
+        members = {pid for job in self._jobs.values() for pid in job.tree.members}
+        fields = {}
         with anyio.move_on_after(NAMING_SECONDS):
-            consumer = await off_loop(lambda: find_consumer(pool, members))
-        if consumer:
-            fields = {
-                "consumer": consumer.name,
-                "consumer_pid": consumer.pid,
-                "consumer_bytes": consumer.size,
-            }
+            if found := await off_loop(lambda: find_consumer(pool, members)):
+                fields = {"consumer": found.name, "consumer_pid": found.pid, "consumer_bytes": found.size}
         self._finish(
-            action, context, None, Result("skipped", "no job is what is consuming the pool"), **fields
+            action, response, None, Result("skipped", "no job is what is consuming the pool"), **fields
         )
 
     def _finish(
-        self, action: Action, context: ActionContext, job: LiveJob | None, result: Result, **more: Any
+        self, action: Action, response: Response, job: LiveJob | None, result: Result, **more: Any
     ) -> None:
-        level: Level = "info"
-        if result.outcome in ("failed", "timed_out") or action.ends_job:
-            level = "error" if result.outcome == "failed" else "warning"
-        self._log.emit("action_finished", level, **_subject(action, context, job), **asdict(result), **more)
+        is_warning = result.outcome == "timed_out" or action.ends_job
+        level: Level = "error" if result.outcome == "failed" else "warning" if is_warning else "info"
+        self._log.emit("action_finished", level, **_subject(action, response, job), **asdict(result), **more)
 
-    def _jobs_of(self, decision: Decision) -> list[LiveJob]:
-        return [self._registry.jobs[job] for job in decision.jobs if job in self._registry.jobs]
-
-    def _room(self, reading: Reading) -> int | None:
-        current = engine.state_of(self._monitor.state, reading)
-        return None if current is None else current.pool.free + current.pool.reading.reclaimable
+    def _pressure(self, decision: Decision | None) -> m.Pressure | None:
+        current = engine.state_of(self._monitor.state, decision.reading) if decision else None
+        return current.pressure if current else None
 
     def _facts(self, decision: Decision, culprit: LiveJob | None) -> dict[str, Any]:
         sample, reading = self._monitor.sample, decision.reading
         job = next(
-            (job for job in sample.jobs if job.id in ([decision.culprit] if culprit else decision.jobs)), None
+            (job for job in sample.jobs if job.id in ([culprit.id] if culprit else decision.jobs)), None
         )
         fractions = {**sample.fractions, **(job.fractions if job else {})}
         view = reading_view(reading, fractions, job.reserved.get(reading.pool) if job else None)
@@ -219,17 +290,7 @@ class Responder:
         return facts | ({"job": culprit.name, "pid": culprit.pid} if culprit else {})
 
 
-def _subject(action: Action, context: ActionContext, job: LiveJob | None) -> dict[str, Any]:
-    about = {
-        "action": action.name,
-        "signal": getattr(action, "signal", None),
-        "rule": context.facts["rule"],
-    }
-    return about | ({"job": job.name, "pid": job.pid} if job else {})
-
-
-def _is_overtaken(rule: Rule, jobs: Sequence[LiveJob]) -> bool:
-    """Once a job is being stopped, only a kill has anything to add. As it dies, no bystander is named for it."""
-    kills = any(isinstance(action, Kill) for action in rule.actions)
-    endings = ("kill",) if kills else ("kill", "stop")
-    return rule.ends_job and bool(jobs) and all(job.ending in endings for job in jobs)
+def _subject(action: Action, response: Response, job: LiveJob | None) -> dict[str, Any]:
+    cause = {"rule": response.rule.name} if response.rule else {"asked_by": "daemon"}
+    about = {"job": job.name, "pid": job.pid} if job else {}
+    return {"action": action.name, "signal": getattr(action, "signal", None), **cause, **about}

@@ -1,54 +1,48 @@
 """Takes one sample: every pool that a job draws on, and what each job holds of it. Nothing here blocks."""
 
+import math
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from devwatch.model import Job, Reading, Sample
-from devwatch.processes.job import LiveJob
+from devwatch.processes.job import RAM, LiveJob
 from devwatch.sources import cgroup
 from devwatch.sources.host import Host
-from devwatch.sources.kept_files import KeptFiles
 from devwatch.sources.shm import find_shm
 from devwatch.supervisor.allocator_stats import NO_STATS, AllocatorStats, device_use, stats_of
 from devwatch.supervisor.devices import Devices
 
 # The share of one core that may go on reading the jobs' processes. It binds only when there are hundreds.
 CALM_DUTY, HURRIED_DUTY = 0.003, 0.2
-# Assumed, not timed: one read that stalled in reclaim would blind us for seconds, just when it matters.
+# Assumed, not timed: after one read that stalled in reclaim, the next would be put off for seconds.
 SECONDS_PER_PROCESS = 30e-6
-UNLIMITED_SECONDS = 3.0  # how soon a limit is seen on a cgroup that had none
 
 
 class Sampler:
     def __init__(self, devices: Devices, fractions: Mapping[str, float], *, whole_machine: bool) -> None:
         """With `whole_machine`, our own cgroup and shm and every device are read too, job or no job."""
-        self._files = KeptFiles()
-        self._host = Host(files=self._files)
+        self._host = Host()
         self._devices = devices
         self._fractions = fractions
         self._whole_machine = whole_machine
         self._own_levels = cgroup.levels_of() if whole_machine else ()
         self._own_shm = find_shm() if whole_machine else None
-        self._unlimited: set[cgroup.Level] = set()
-        self._unlimited_until = 0.0
         self._held: dict[str, int | None] = {}
-        self._claims: dict[str, AllocatorStats] = {}
+        self._stats: dict[str, AllocatorStats] = {}
         self._estimated_at = 0.0
 
-    def sample(self, jobs: Collection[LiveJob], *, hurried: bool) -> Sample:
+    def sample(self, jobs: Collection[LiveJob], *, hurried: bool, afresh: bool = False) -> Sample:
         now = time.monotonic()
         if not jobs and not self._whole_machine:
             return Sample(now, ())
         host = self._host.read()
-        self._estimate(jobs, now, HURRIED_DUTY if hurried else CALM_DUTY)
-        cgroups = self._read_cgroups(jobs, now)
+        self._estimate(jobs, now, math.inf if afresh else HURRIED_DUTY if hurried else CALM_DUTY)
+        cgroups = self._read_cgroups(jobs)
         devices = self._devices.readings()
 
         if devices:
-            self._claims = {
-                job.id: stats_of(job, devices, self._claims.get(job.id, NO_STATS)) for job in jobs
-            }
+            self._stats = {job.id: stats_of(job, devices, self._stats.get(job.id, NO_STATS)) for job in jobs}
         views = tuple(self._view(job, cgroups.keys(), devices) for job in jobs)
         if not self._whole_machine:
             devices = [device for device in devices if any(device.pool in view.use for view in views)]
@@ -61,36 +55,14 @@ class Sampler:
         )
         return Sample(now, readings, views, self._fractions)
 
-    def glance(self, jobs: Collection[LiveJob], kinds: Collection[str]) -> list[Reading]:
-        """Only the pools of these kinds, which are not devices, and nothing of who holds what."""
-        needs_host = "host" in kinds or ("cgroup" in kinds and self._host.swap_free)  # which a cgroup may use
-        readings = [self._host.read()] if needs_host else []
-        if "cgroup" in kinds:
-            readings += self._read_cgroups(jobs, time.monotonic()).values()
-        if "shm" in kinds:
-            readings += self._read_shm(jobs)
-        for job in jobs if "job" in kinds else ():
-            if job.limit:  # all its shared memory counts here, which can only bring a sample sooner
-                held = job.memory.estimate(job.tree.members, files=self._files)
-                readings.append(_against_limit(job, job.limit, held))
-        return readings
-
-    def expire_estimates(self) -> None:
-        self._estimated_at = 0.0
-
     def _read_shm(self, jobs: Collection[LiveJob]) -> list[Reading]:
         mounts = {shm.device: shm for shm in (*(job.meter.shm for job in jobs), self._own_shm) if shm}
         return [reading for shm in mounts.values() if (reading := shm.read())]
 
-    def _read_cgroups(self, jobs: Collection[LiveJob], now: float) -> dict[str, Reading]:
+    def _read_cgroups(self, jobs: Collection[LiveJob]) -> dict[str, Reading]:
         """The tightest level above each job, by path."""
         chains = {job.meter.levels for job in jobs} | {self._own_levels}
-        if now >= self._unlimited_until:
-            self._unlimited, self._unlimited_until = set(), now + UNLIMITED_SECONDS
-            self._files.close_unused()
-        due = set().union(*chains) - self._unlimited
-        levels = {level: level.read(self._host.swap_free, self._files) for level in due}
-        self._unlimited.update(level for level, reading in levels.items() if reading is None)
+        levels = {level: level.read(self._host.swap_free) for level in set().union(*chains)}
         return {r.pool: r for chain in chains if (r := cgroup.tightest(map(levels.get, chain)))}
 
     def _estimate(self, jobs: Collection[LiveJob], now: float, duty: float) -> None:
@@ -112,15 +84,19 @@ class Sampler:
             use[job.meter.shm.pool] = job.memory.in_shm
         if job.limit:
             use[_own_pool(job)] = held
-        claims = self._claims.get(job.id, NO_STATS)
-        use |= {d.pool: device_use(job, d, claims, held) for d in devices if d.pool in claims.pools}
+        stats = self._stats.get(job.id, NO_STATS)
+        use |= {d.pool: device_use(job, d, stats, held) for d in devices if d.pool in stats.pools}
+        job.note_sizes(RAM, job.memory.by_process)
+        for device in devices:
+            if device.processes and device.pool in use:
+                job.note_sizes(device.pool, {pid: device.processes.get(pid) or 0 for pid in job.tree.members})
         return Job(
             job.id,
             job.name,
             job.pid,
             job.started,
             use,
-            claims.reserved,
+            stats.reserved,
             job.fractions,
             job.save_seconds,
             stepping=any(peer.steps for peer in job.agents),
@@ -128,8 +104,9 @@ class Sampler:
             selector=job.selector.name if job.selector else None,
             priority=job.selector.priority if job.selector else 0,
             protected=job.protected,
-            cached=claims.cached,
-            failed_allocations=claims.failed_allocations,
+            cached=stats.cached,
+            failed_allocations=stats.failed_allocations,
+            peer_shares=job.peer_shares,
         )
 
 

@@ -101,6 +101,10 @@ def adopt(file: Path) -> None:
         _lineage[:] = [older.parent for older in reversed(own[own.index(file) :])]
 
 
+def step_of(file: Path) -> int | None:
+    return int(name[1]) if (name := _NAME.fullmatch(file.parent.name)) else None
+
+
 def is_in_memory(folder: Path) -> bool:
     device = folder.stat().st_dev
     mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs) "

@@ -59,6 +59,7 @@ def resume_path() -> str | None:
         for name in frameworks.FILE_NAMES:
             if (path := file.with_name(name)).exists():
                 folders.adopt(file)
+                runtime.emit("checkpoint_resumed", path=str(path), step=folders.step_of(file))
                 return str(path.resolve())
     if folders.was_told_to_resume():
         raise UserError("--resume names no checkpoint that Trainer or Lightning made; try devwatch.resume()")

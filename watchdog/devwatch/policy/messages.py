@@ -1,0 +1,193 @@
+"""What the lifecycle is told (events, which are facts) and what it asks for (commands, which are data)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from devwatch.config.schema import Action, Rule
+from devwatch.model import Result
+
+
+class Pressure(NamedTuple):
+    """A pool, as of one sample."""
+
+    pool: str
+    kind: str
+    total: int
+    room: int  # free and reclaimable; negative past --limit
+    seconds_left: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """An event: a `checkpoint`, or an action that ends jobs, is due. Each gets exactly one Finish."""
+
+    action: Action
+    rule: Rule | None = None  # None when the daemon asks an `exec`
+    pressure: Pressure | None = None  # None if no pool set it off, or the pool is gone
+    before_stop: bool = False  # a `stop` of this job comes later in the rule
+    postpones: bool = False  # the rule has `postpone_stop`
+    inexact_after: float | None = None  # for Save, where the daemon has worked it out
+    save: Result | None = None  # how a checkpoint earlier in the rule ended
+    has_handler: bool = False  # the job catches SIGTERM
+    save_seconds: float = 0.0  # how long a save is expected to take
+    refusal: str | None = None  # why this job may get no signal at all
+
+
+class RuleFired(NamedTuple):
+    rule: Rule
+    pressure: Pressure
+
+
+class Sampled(NamedTuple):
+    pressures: Mapping[str, Pressure]  # by pool, for those that could be read
+
+
+class SaveStarted(NamedTuple):
+    request: Request
+
+
+class SaveFinished(NamedTuple):
+    request: Request
+    result: Result
+
+
+class Confirmed(NamedTuple):
+    """The fresh reading that a Confirm asked for."""
+
+    request: Request
+    doubt: str | None  # why it does not justify ending the job
+    pressure: Pressure | None = None
+    ending: Mapping[str, str] = {}  # the pool's other jobs that are being ended: names by id
+    is_locked: bool = False  # another `exec` is ending its job in this pool
+
+
+class Terminated(NamedTuple):
+    request: Request
+    in_time: bool  # within the grace period
+
+
+class Ended(NamedTuple):
+    """The processes are gone, or cannot be ended."""
+
+    result: Result
+
+
+class Escalated(NamedTuple):
+    """The pool cannot wait for the rest of this job's grace period."""
+
+
+class Signalled(NamedTuple):
+    """The job was sent a signal that may end it, by a `signal` action or by the daemon."""
+
+    ended: bool = False  # it was the daemon's `stop` or `kill`
+
+
+class Reported(NamedTuple):
+    """An event from the job's agent, or "training" at its first optimizer step."""
+
+    event: str
+    fields: Mapping[str, Any] = {}
+
+
+class Exited(NamedTuple):
+    returncode: int | None  # the daemon is not the parent, and cannot know it
+
+
+class Settled(NamedTuple):
+    """Every action on the exited job has finished."""
+
+    interrupted: bool = False  # someone signalled `exec` to end the run
+    signalled: bool = False  # `exec` passed on any signal at all
+
+
+# Commands. Those with a timeout are answered by an event, at the latest when it runs out.
+
+
+class Respond(NamedTuple):
+    """Run the actions of the rule that fired."""
+
+
+class Finish(NamedTuple):
+    request: Request
+    result: Result
+
+
+class Save(NamedTuple):
+    request: Request
+    timeout: float
+    inexact_after: float | None  # how long a job that is not training may put the save off
+    stopping: bool  # SIGTERM follows, so the job should wait for it
+
+
+class SaveAgain(NamedTuple):
+    """Repeat the checkpoint of the rule that this postponed stop belongs to."""
+
+    request: Request
+
+
+class Confirm(NamedTuple):
+    request: Request
+    timeout: float  # for measuring the job's processes
+    needs_measurement: bool  # the threshold rests on a sum over those processes
+    urgent: bool  # the pool is about to run out
+
+
+class Terminate(NamedTuple):
+    request: Request
+    timeout: float
+
+
+class KillTree(NamedTuple):
+    request: Request
+    timeout: float
+
+
+class Escalate(NamedTuple):
+    job: str
+
+
+class PauseWorkers(NamedTuple):
+    request: Request
+
+
+class ResumeWorkers(NamedTuple):
+    pass
+
+
+class Announce(NamedTuple):
+    """Log an event about the job."""
+
+    event: str
+    fields: Mapping[str, Any] = {}
+
+
+class Progress(NamedTuple):
+    """What `exec` knows of how far its run has come."""
+
+    restarts_left: int | None = None  # None without --restarts
+    saved_step: int | None = None  # of the last checkpoint that devwatch wrote
+    resumed_step: int | None = None  # of the one that this try loaded
+    expects_resume: bool = False
+
+
+class Restart(NamedTuple):
+    progress: Progress
+
+
+class Exit(NamedTuple):
+    status: int  # negative for a signal
+    finished: bool  # nothing is left to resume
+    gave_up: str | None = None  # why there is no restart, where one was wanted
+
+
+Event = (
+    RuleFired | Request | Sampled | SaveStarted | SaveFinished | Confirmed | Terminated | Ended
+    | Escalated | Signalled | Reported | Exited | Settled
+)  # fmt: skip
+Command = (
+    Respond | Finish | Save | SaveAgain | Confirm | Terminate | KillTree | Escalate | PauseWorkers
+    | ResumeWorkers | Announce | Restart | Exit
+)  # fmt: skip

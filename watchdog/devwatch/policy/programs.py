@@ -1,0 +1,63 @@
+"""Which processes within one job are growing, and whether they can be ended without the rest.
+
+A job may be a shell, a sweep or a Jupyter server that runs several programs side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+PEAK_STEP, MOST_PEAKS = 65 / 64, 64
+BASELINE_SHARE = 0.9
+WORTH_SPARING = 32 << 20
+
+Peaks = tuple[Mapping[int, int], ...]  # bytes by PID, each time that their sum reached a new high
+
+
+class Node(NamedTuple):
+    """A process and its descendants."""
+
+    pid: int
+    children: tuple[Node, ...] = ()
+    is_worker: bool = False  # forked or spawned by its parent's program, or a rank that its peers need
+    is_trainer: bool = False  # its children work for it
+    is_python: bool = False
+
+    def walk(self) -> list[Node]:
+        return [self, *(node for child in self.children for node in child.walk())]
+
+
+def record_peak(peaks: Peaks, sizes: Mapping[int, int]) -> Peaks:
+    """Only highs are compared, so a process whose use swings up and down shows no growth."""
+    if peaks and sum(sizes.values()) <= sum(peaks[-1].values()) * PEAK_STEP:
+        return peaks
+    return (*peaks[1 - MOST_PEAKS :], sizes)
+
+
+def growth(peaks: Peaks, sizes: Mapping[int, int]) -> dict[int, int]:
+    """By PID, over the last tenth of what the job holds."""
+    level = sum(sizes.values()) * BASELINE_SHARE
+    start = next((peak for peak in reversed(peaks) if sum(peak.values()) <= level), peaks[0] if peaks else {})
+    return {pid: size - start.get(pid, 0) for pid, size in sizes.items()}
+
+
+def to_blame(root: Node, sizes: Mapping[int, int], grown: Mapping[int, int]) -> int | None:
+    """The top of the innermost program that grew and has a sibling to spare. None for the whole job."""
+
+    def total(amounts: Mapping[int, int], node: Node) -> int:
+        return sum(amounts.get(member.pid, 0) for member in node.walk())
+
+    def is_worth_sparing(node: Node) -> bool:
+        return total(sizes, node) >= WORTH_SPARING or any(member.is_python for member in node.walk())
+
+    node, chosen = root, None
+    while not node.is_trainer and (programs := [child for child in node.children if not child.is_worker]):
+        worst = max(programs, key=lambda program: total(grown, program))
+        own_growth = total(grown, node) - sum(total(grown, program) for program in programs)
+        if total(grown, worst) <= max(0, own_growth):
+            break
+        if any(is_worth_sparing(program) for program in programs if program is not worst):
+            chosen = worst.pid
+        node = worst
+    return chosen

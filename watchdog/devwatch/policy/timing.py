@@ -1,0 +1,68 @@
+"""How much time a falling pool leaves: for a wait, for another save, and before the job must be ended."""
+
+from typing import NamedTuple
+
+from devwatch.policy.messages import Pressure
+
+# A little ahead of the default kill rule (2%, 1 GiB, 1 s), so that the stop comes first.
+LAST_SHARE, LAST_BYTES, LAST_SECONDS = 0.025, 1280 << 20, 1.5
+# However slow the leak, the kernel thrashes or kills before its figure for free memory reaches 0.
+RESERVE_SHARE, RESERVE_BYTES = 0.01, 256 << 20
+WAIT_SHARE, SHORTEST_WAIT_SECONDS = 1 / 3, 0.75
+EXACT_SAVE_SECONDS = 2.0  # the least wait for a step boundary, unless a stop is to follow
+MEASURING_SECONDS = 30.0  # reading a terabyte's page tables takes ten
+RESAVE_ROOM_SHARE = 1 / 4
+STALE_SECONDS, STALE_SAVE_LENGTHS = 120.0, 20
+PAUSE_ROOM_SHARE, PAUSE_SAFETY_FACTOR = 3 / 4, 2.0
+FUTILE_RELEASES, FIRST_BACK_OFF_SECONDS, LONGEST_BACK_OFF_SECONDS = 3, 15.0, 900.0
+
+
+class LastSave(NamedTuple):
+    time: float  # when it ended
+    seconds: float
+    pressure: Pressure | None  # when it was asked for
+    succeeded: bool
+
+
+def is_last_moment(pressure: Pressure) -> bool:
+    if pressure.kind == "job":  # nothing but devwatch enforces --limit
+        return pressure.room < 0
+    if pressure.room < min(pressure.total * RESERVE_SHARE, RESERVE_BYTES):
+        return True
+    is_low = pressure.room < min(pressure.total * LAST_SHARE, LAST_BYTES)
+    return is_low and pressure.seconds_left is not None and pressure.seconds_left < LAST_SECONDS
+
+
+def affordable_wait(timeout: float, seconds_left: float | None) -> float:
+    """`timeout`, cut down so that most of the time left remains for ending the job."""
+    if seconds_left is None:
+        return timeout
+    return min(timeout, max(SHORTEST_WAIT_SECONDS, seconds_left * WAIT_SHARE))
+
+
+def measuring_timeout(pressure: Pressure, *, rests_on_sum: bool) -> float:
+    """Where the kernel's own figure has crossed the threshold, the kernel will not wait for a measurement."""
+    if rests_on_sum:
+        return MEASURING_SECONDS
+    return 1.0 if pressure.seconds_left is None else min(1.0, pressure.seconds_left / 8)
+
+
+def is_save_due(last: LastSave | None, pressure: Pressure, now: float) -> bool:
+    """Saves come closer together as the room runs out, but the job trains for at least as long as it saves."""
+    if last is None or last.pressure is None or last.pressure.pool != pressure.pool:
+        return last is None or now - last.time >= last.seconds
+    age = now - last.time
+    has_shrunk = age >= last.seconds and pressure.room <= last.pressure.room * RESAVE_ROOM_SHARE
+    return has_shrunk or age >= max(STALE_SECONDS, last.seconds * STALE_SAVE_LENGTHS)
+
+
+def should_pause(start: Pressure, now: Pressure, needed_seconds: float) -> bool:
+    """Whether the DataLoader workers could fill the pool before a save that began at `start` is done."""
+    is_short = start.seconds_left is not None and start.seconds_left <= needed_seconds * PAUSE_SAFETY_FACTOR
+    return is_short or now.room <= start.room * PAUSE_ROOM_SHARE
+
+
+def release_back_off(futile_releases: int) -> float:
+    """A cache release costs the job a garbage collection, so those that keep freeing little are spaced out."""
+    excess = min(futile_releases - FUTILE_RELEASES, 10)
+    return min(FIRST_BACK_OFF_SECONDS * 2.0**excess, LONGEST_BACK_OFF_SECONDS) if excess >= 0 else 0.0
