@@ -16,7 +16,7 @@ REPORT_NAME = "report.html"
 MOST_APPENDED_BYTES = 1 << 20  # after which the file is written afresh, thinned
 EARLIER_RECORDS = 5  # in one run's folder, from tries that a scheduler requeued
 DAEMON_INCIDENTS = 20
-CLOSE_SECONDS, BATCH_SECONDS = 2.0, 0.5
+CLOSE_SECONDS = 2.0
 
 
 class RecordFile:
@@ -28,23 +28,19 @@ class RecordFile:
         self._history = history
         self._descriptor: int | None = None
         self._appended = 0
-        self._batch, self._batch_due = b"", 0.0
         self._writer: Writer[Callable[[], None]] = Writer(self._attempt, lambda _count: self._fall_behind)
         self._writer.put(self._set_earlier_aside)
         self.rewrite()
 
-    def append(self, lines: bytes, *, can_wait: bool = False) -> None:
-        """Waking the writer costs as much as a sample, so calm samples go out together."""
+    def append(self, lines: bytes) -> None:
         self._appended += len(lines)
-        self._batch += lines
         if self._appended > MOST_APPENDED_BYTES:
             self.rewrite()
-        elif not can_wait or time.monotonic() >= self._batch_due:
-            batch, self._batch, self._batch_due = self._batch, b"", time.monotonic() + BATCH_SECONDS
-            self._writer.put(lambda: self._append(batch))
+        else:
+            self._writer.put(lambda: self._append(lines))
 
     def rewrite(self) -> None:
-        lines, self._appended, self._batch = self._history.lines(), 0, b""
+        lines, self._appended = self._history.lines(), 0
         self._writer.put(lambda: self._replace(lines))
 
     def remove(self) -> None:

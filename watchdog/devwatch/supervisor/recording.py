@@ -115,13 +115,11 @@ class Recorder:
         for job_id in signs.jobs_short_of_memory(sample):
             self._followed[job_id].short_at = sample.time
         monitor = self._supervisor.monitor
-        self._write(
-            self.history.add_sample(entry, monitor.config, state), can_wait=not monitor.pace.is_pressing
-        )
+        self._write(self.history.add_sample(entry, monitor.config, state))
 
-    def _write(self, lines: bytes, *, can_wait: bool = False) -> None:
+    def _write(self, lines: bytes) -> None:
         if self.file:
-            self.file.append(lines, can_wait=can_wait)
+            self.file.append(lines)
 
     def _poll(self, now: float) -> None:
         jobs, self._poll_due = self._supervisor.registry.jobs, now + OOM_POLL_SECONDS
