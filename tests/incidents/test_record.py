@@ -65,7 +65,7 @@ def test_a_foreign_or_newer_file_is_refused(command, content, complaint, tmp_pat
     path = tmp_path / "record.jsonl"
     path.write_bytes(content or b"")
     if content is None:
-        os.truncate(path, record.MOST_BYTES + 1)
+        os.truncate(path, record.MAX_BYTES + 1)
     assert main([command, str(tmp_path)]) == 2
     assert complaint in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [path]

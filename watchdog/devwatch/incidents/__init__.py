@@ -1,7 +1,6 @@
-"""Incidents: record first, render later.
+"""Records what happens during a run, and explains it afterwards. docs/incidents.md has the record's format.
 
-    history --entries--> storage --file--> record --> verdict --> page, terminal
-                                                  \\-> replay
-
-The supervisor loads only the left half until something goes wrong. docs/incidents.md has the format.
+Writing:  entries --> history --> storage --> the file
+Reading:  the file --> record --> evidence --> causes --> verdict --> report
+                              \\-> replay
 """

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from devwatch.incidents.growth import Point
 
 WIDTH, LEFT, RIGHT, TOP, BELOW = 960, 72, 944, 46, 26
-LANES, CHARACTER_WIDTH, LINE_HEIGHT = 3, 6.6, 13
+LABEL_ROWS, CHARACTER_WIDTH, LINE_HEIGHT = 3, 6.6, 13
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 
@@ -25,7 +25,7 @@ class Label(NamedTuple):
     y: float
     text: str
     style: str = ""
-    is_written: bool = True  # else only a tooltip, for want of room
+    shows_text: bool = True  # false if there is no room for the text, which is then only a tooltip
 
 
 @dataclass
@@ -53,14 +53,14 @@ class Chart:
 
     def add_level(self, style: str, text: str, size: float) -> None:
         y = self._y(size)
-        is_clear = all(abs(y - other.y) >= LINE_HEIGHT for other in self.levels if other.is_written)
+        is_clear = all(abs(y - other.y) >= LINE_HEIGHT for other in self.levels if other.shows_text)
         self.levels.append(Label(LEFT + 6, y, text, style, is_clear))
 
     def add_mark(self, style: str, text: str, time: float) -> None:
-        """Add them latest first. A label ends at its mark, in the highest lane that has room."""
-        x, lanes = self._x(time), [TOP - 6 - lane * LINE_HEIGHT for lane in reversed(range(LANES))]
-        taken = {m.y for m in self.marks if m.is_written and m.x - len(m.text) * CHARACTER_WIDTH - 8 < x}
-        free = [y for y in lanes if y not in taken]
+        """Call this for the latest mark first. Its label goes to its left, in the highest row that has room."""
+        x, rows = self._x(time), [TOP - 6 - row * LINE_HEIGHT for row in reversed(range(LABEL_ROWS))]
+        taken = {m.y for m in self.marks if m.shows_text and m.x - len(m.text) * CHARACTER_WIDTH - 8 < x}
+        free = [y for y in rows if y not in taken]
         self.marks.append(Label(x, free[0] if free else TOP, text, style, bool(free)))
 
     def legend(self) -> list[Shape]:

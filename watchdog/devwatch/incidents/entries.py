@@ -7,13 +7,12 @@ mislead it.
 
 import dataclasses
 import json
-from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from devwatch.model import Job, Level, Reading, Sample
+from devwatch.model import Level, Sample
 
 FORMAT, VERSION = "devwatch-record", 1
 FILE_NAME = "record.jsonl"
@@ -66,6 +65,8 @@ class Process(Struct, omit_defaults=True):
 
 
 class AgentView(Struct, omit_defaults=True):
+    """What one process's agent last reported."""
+
     pid: int
     steps: Count
     state_bytes: Count | None = None
@@ -79,13 +80,15 @@ class TreeEntry(Entry, tag="tree"):
 
 
 class Totals(Struct):
-    count: Count
+    count: Count  # tensors
     size: Count
-    graphs: Count
-    nodes: Count
+    graphs: Count  # tensors that keep an autograd graph
+    nodes: Count  # in those graphs
 
 
 class Holder(Struct):
+    """A variable and the tensors that it keeps alive."""
+
     name: str
     scope: str
     shape: list[int]
@@ -96,12 +99,16 @@ class Holder(Struct):
 
 
 class Baseline(Struct):
+    """The process's first tensor snapshot, which later ones are compared with."""
+
     step: Count
     seconds: Time
     resident: Count | None = None
 
 
 class Census(Struct):
+    """A tensor snapshot: the live tensors of one process, grouped by the variable that holds them."""
+
     step: Count
     complete: bool
     holders: list[Holder]
@@ -126,7 +133,7 @@ class ExitEntry(Entry, tag="exit"):
 
 
 class VerdictEntry(Entry, tag="verdict"):
-    """`report` takes only the subject from this, and judges the evidence afresh."""
+    """`report` takes only the job and the pool from this, and works the verdict out again."""
 
     kind: str
     summary: str
@@ -147,26 +154,24 @@ AnyEntry = (
 )
 
 
-def _compact_twin(kind: Any, **nested: Any) -> Any:
-    """A struct with a dataclass's fields, whatever they are. Leaving out the defaults halves a sample."""
-    fields: list[Any] = [
-        (field.name, nested.get(field.name, Any), {} if field.default_factory is dict else field.default)
-        for field in dataclasses.fields(kind)
-    ]
-    return msgspec.defstruct(kind.__name__, fields, omit_defaults=True)
-
-
-_CompactSample = _compact_twin(
-    Sample, readings=GenericAlias(list, _compact_twin(Reading)), jobs=GenericAlias(list, _compact_twin(Job))
-)
-
-
 def encode(entry: Entry) -> bytes:
     if isinstance(entry, SampleEntry):
-        compact = msgspec.convert(entry.sample, _CompactSample, from_attributes=True)
-        entry = msgspec.structs.replace(entry, sample=compact)
+        entry = msgspec.structs.replace(entry, sample=_without_defaults(entry.sample))
     try:
         return msgspec.json.encode(entry, enc_hook=str) + b"\n"
     except UnicodeEncodeError:  # a name that is not UTF-8
         plain = msgspec.to_builtins(entry, enc_hook=str)
         return json.dumps(plain, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def _without_defaults(value: Any) -> Any:
+    """Halves the size of a sample. msgspec can omit the defaults of a struct, but not of a dataclass."""
+    if isinstance(value, tuple):
+        return [_without_defaults(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    return {
+        field.name: _without_defaults(item)
+        for field in dataclasses.fields(value)
+        if (item := getattr(value, field.name)) != ({} if field.default_factory is dict else field.default)
+    }

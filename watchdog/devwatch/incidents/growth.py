@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-NOISE_SHARE, LEAST_NOISE = 1 / 100, 8 << 20
+NOISE_SHARE, MIN_NOISE = 1 / 100, 8 << 20
 EDGE = 1 / 10  # a rise is timed from a tenth of its height to nine tenths
-# A jump is brief beside the run. A second is always brief, and a minute never.
-JUMP_SHARE, SHORTEST_CLIMB_SECONDS, LONGEST_JUMP_SECONDS = 1 / 8, 1.0, 60.0
+# A rise is a jump if it takes less than this share of the run, clamped to between these two durations.
+JUMP_SHARE, MIN_CLIMB_SECONDS, MAX_JUMP_SECONDS = 1 / 8, 1.0, 60.0
 
 Point = tuple[float, int]  # time, size
 
@@ -26,32 +26,32 @@ class Rise(NamedTuple):
         return self.peak[0] - self.start[0]
 
 
-def rise_of(points: Sequence[Point], always_brief: float = SHORTEST_CLIMB_SECONDS) -> Rise:
-    """The shape is judged against the usual level, so that starting up is no climb. Needs one point or more."""
-    peak, usual = points[-1], _usual_level(points)
-    height = peak[1] - usual
-    if height < max(peak[1] * NOISE_SHARE, LEAST_NOISE):
+def rise_of(points: Sequence[Point], min_climb_seconds: float = MIN_CLIMB_SECONDS) -> Rise:
+    """The rise is measured from the median size, so that start-up is not a climb. Needs at least one point."""
+    peak, median = points[-1], _median_size(points)
+    height = peak[1] - median
+    if height < max(peak[1] * NOISE_SHARE, MIN_NOISE):
         return Rise("steady", points[0], peak)
-    foot, top = _last_at_or_below(points, usual + height * EDGE), peak[1] - height * EDGE
-    if sum(low < top <= high for (_, low), (_, high) in itertools.pairwise(points[: foot + 1])) >= 2:
+    base, top = _last_at_or_below(points, median + height * EDGE), peak[1] - height * EDGE
+    if sum(low < top <= high for (_, low), (_, high) in itertools.pairwise(points[: base + 1])) >= 2:
         return Rise("steady", points[0], peak)  # a saw-tooth, which has been this high before
-    # Timed from the first point seen to be rising: the gap before it may have been calm.
-    seconds = next(time for time, size in points[foot + 1 :] if size >= top) - points[foot + 1][0]
-    seconds += _lead_in(points[: foot + 1], seconds, top - points[foot][1])
-    brief = max(always_brief, min((peak[0] - points[0][0]) * JUMP_SHARE, LONGEST_JUMP_SECONDS))
-    if seconds < brief and not _climbed_before(points[: foot + 1], height):
-        return Rise("jump", points[foot], peak)
+    # Time it from the first raised point, since the size may have been flat for most of the gap before that.
+    seconds = next(time for time, size in points[base + 1 :] if size >= top) - points[base + 1][0]
+    seconds += _lead_in(points[: base + 1], seconds, top - points[base][1])
+    jump_limit = max(min_climb_seconds, min((peak[0] - points[0][0]) * JUMP_SHARE, MAX_JUMP_SECONDS))
+    if seconds < jump_limit and not _climbed_before(points[: base + 1], height):
+        return Rise("jump", points[base], peak)
     return climb_of(points)
 
 
 def climb_of(points: Sequence[Point]) -> Rise:
-    """From where the series last left its lowest level."""
+    """A climb that starts where the series last left its lowest level."""
     lowest, peak = min(size for _, size in points), points[-1]
     return Rise("climb", points[_last_at_or_below(points, lowest + (peak[1] - lowest) * NOISE_SHARE)], peak)
 
 
-def _usual_level(points: Sequence[Point]) -> int:
-    """The median over time. Samples crowd where memory falls, so counting them would mislead."""
+def _median_size(points: Sequence[Point]) -> int:
+    """Weighted by time, because samples are taken more often while free memory is falling."""
     spans = sorted((size, later - time) for (time, size), (later, _) in itertools.pairwise(points))
     half = (points[-1][0] - points[0][0]) / 2
     elapsed = itertools.accumulate(seconds for _, seconds in spans)
@@ -65,7 +65,7 @@ def _last_at_or_below(points: Sequence[Point], level: float) -> int:
 
 
 def _lead_in(points: Sequence[Point], seconds: float, amount: float) -> float:
-    """For how long before its foot a rise was under way. An even climb is half done at its usual level."""
+    """How long the rise had been under way by the last of `points`. An even climb is half over at its median."""
     end, level = points[-1]
     time, size = next((point for point in reversed(points) if point[0] <= end - seconds), points[0])
     was_half_as_fast = (level - size) * seconds >= amount * (end - time) / 2
@@ -73,6 +73,6 @@ def _lead_in(points: Sequence[Point], seconds: float, amount: float) -> float:
 
 
 def _climbed_before(points: Sequence[Point], height: int) -> bool:
-    """Whether the jump only ends some stairs, or a climb that paused. The first quarter may be start-up."""
+    """Whether the size had already grown by `height` before the jump. The first quarter is skipped as start-up."""
     settled = points[0][0] + (points[-1][0] - points[0][0]) / 4
     return points[-1][1] - next(size for time, size in points if time >= settled) >= height

@@ -1,8 +1,9 @@
-"""What a record would hold, in bounded memory. No I/O and no clock.
+"""The record's lines, kept in bounded memory. No I/O and no clock.
 
-The newest samples are all kept, in two segments, each beginning with the policy's state. When a third begins,
-the oldest moves into tiers. A full tier hands the fuller of its two oldest samples to the next, so detail
-halves with each doubling of age and a peak outlives the calm around it.
+The newest samples are all kept, in two segments. Each segment starts with the policy's state, so that replay
+can start there. When a third begins, the oldest is thinned into tiers: a full tier takes its two oldest
+samples, passes the one with more memory in use to the next tier, and drops the other. So detail halves with
+each doubling of age, and peaks are kept.
 """
 
 import itertools
@@ -29,7 +30,7 @@ from devwatch.policy import engine
 # A sample of one job is about 600 bytes. A month at one a second fills 15 tiers.
 SEGMENT_BYTES, TIER_BYTES = 320 << 10, 40 << 10
 EVENT_BYTES, NOTE_BYTES = 192 << 10, 256 << 10
-_LANDMARKS = ("started", "job_started", "checkpoint_saved")  # the last of each outlasts any flood
+_PINNED_EVENTS = ("started", "job_started", "checkpoint_saved")  # the latest of each is never evicted
 
 
 class _Point(NamedTuple):
@@ -37,22 +38,8 @@ class _Point(NamedTuple):
     line: bytes
 
 
-class _Queue:
-    def __init__(self) -> None:
-        self.points: deque[_Point] = deque()
-        self.size = 0
-
-    def push(self, point: _Point) -> None:
-        self.points.append(point)
-        self.size += len(point.line)
-
-    def pop(self) -> _Point:
-        self.size -= len(self.points[0].line)
-        return self.points.popleft()
-
-
-class _Notes:
-    """Lines by key. A new one replaces its namesake, and the oldest make room."""
+class _BoundedLines:
+    """Lines by key, within a budget of bytes. A line replaces one with the same key; the oldest are evicted."""
 
     def __init__(self, budget: int) -> None:
         self.lines: dict[Hashable, bytes] = {}
@@ -76,20 +63,20 @@ class _Segment:
 
 
 class History:
-    """Each `add_` method returns the lines that it kept, for a file that follows along."""
+    """Each `add_` method returns the lines that it added, to be appended to the record's file."""
 
     def __init__(self, header: Header, config: Config) -> None:
         self._header, self._config = header, config
         self._state: engine.State = {}
         self._segments = deque([_Segment(header.time, config, self._state)])
         self._first: list[bytes] = []  # the run's first sample, once its segment is gone
-        self._tiers: list[_Queue] = []
-        self._events, self._notes = _Notes(EVENT_BYTES), _Notes(NOTE_BYTES)
-        self._landmarks: dict[str, bytes] = {}
+        self._tiers: list[deque[_Point]] = []
+        self._events, self._notes = _BoundedLines(EVENT_BYTES), _BoundedLines(NOTE_BYTES)
+        self._pinned_events: dict[str, bytes] = {}
         self._numbers = itertools.count()
 
     def add_sample(self, entry: SampleEntry, config: Config, state: engine.State) -> bytes:
-        """`state` is what came of this sample under `config`."""
+        """`state` is the policy's state after it has seen this sample under `config`."""
         if self._segments[-1].size >= SEGMENT_BYTES:
             self._begin_segment(entry.time)
         lines = line = encode(entry)
@@ -104,20 +91,21 @@ class History:
 
     def add_event(self, entry: EventEntry) -> bytes:
         self._events.put(next(self._numbers), line := encode(entry))
-        if entry.event in _LANDMARKS:
-            self._landmarks[entry.event] = line
+        if entry.event in _PINNED_EVENTS:
+            self._pinned_events[entry.event] = line
         return line
 
     def add_note(self, key: Hashable, entry: Entry) -> bytes:
+        """For an entry of which only the latest matters, such as a job's process tree."""
         self._notes.put(key, line := encode(entry))
         return line
 
     def lines(self) -> Iterator[bytes]:
-        """The record as of this call. The slow part is left to whoever iterates, on any thread."""
+        """The record as of this call. The config and the state are encoded later, on the thread that iterates."""
         opening = self._segments[0]
         events = list(self._events.lines.values())
-        events[:0] = [line for line in self._landmarks.values() if line not in events]
-        thinned = [point.line for tier in reversed(self._tiers) for point in tier.points]
+        events[:0] = [line for line in self._pinned_events.values() if line not in events]
+        thinned = [point.line for tier in reversed(self._tiers) for point in tier]
         unthinned = [line for segment in self._segments for line in segment.lines]
         before = [encode(self._header), *self._first, *thinned, *events, *self._notes.lines.values()]
         return itertools.chain(before, _opening_lines(opening), unthinned)
@@ -132,13 +120,14 @@ class History:
     def _thin(self, points: Iterable[_Point]) -> None:
         for depth in itertools.count():
             if depth == len(self._tiers):
-                self._tiers.append(_Queue())
+                self._tiers.append(deque())
             tier = self._tiers[depth]
-            for point in points:
-                tier.push(point)
-            points = []
-            while tier.size > TIER_BYTES and len(tier.points) > 2:
-                points.append(max(tier.pop(), tier.pop()))
+            tier.extend(points)
+            points, size = [], sum(len(point.line) for point in tier)
+            while size > TIER_BYTES and len(tier) > 2:
+                pair = tier.popleft(), tier.popleft()
+                size -= sum(len(point.line) for point in pair)
+                points.append(max(pair))
             if not points:
                 return
 

@@ -1,4 +1,4 @@
-"""The words for each cause and each pool."""
+"""The text that a verdict uses for each cause and each pool."""
 
 import re
 

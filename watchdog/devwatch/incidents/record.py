@@ -1,4 +1,4 @@
-"""Finding a record and reading it. The file may be cut off, damaged, foreign or from the future."""
+"""Finding a record and reading it. The file may be cut off, damaged, not a record, or from a later release."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -14,12 +14,12 @@ from devwatch.incidents.entries import FILE_NAME, Entry, EventEntry, Header, Sam
 from devwatch.incidents.storage import is_being_written
 
 E = TypeVar("E", bound=Entry)
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _KNOWN_TYPES = {kind.__struct_config__.tag for kind in get_args(entries.AnyEntry)}
 _decoder = msgspec.json.Decoder(entries.AnyEntry)
 
 
-class _Label(msgspec.Struct):
+class _Envelope(msgspec.Struct):
     """What every version's entries have in common."""
 
     type: str
@@ -53,7 +53,7 @@ class Record:
 
 
 def find(place: Path) -> Path:
-    """`place` is a record, a folder with one, or a folder of those: then the newest, finished if any is."""
+    """`place` is a record or a folder. Of several records in or just below it, the newest finished one wins."""
     try:
         if place.is_file():
             return place
@@ -70,8 +70,8 @@ def find(place: Path) -> Path:
 
 def load(path: Path) -> Record:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise ValueError(f"is over {MOST_BYTES >> 20} MiB, too large for a devwatch record")
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"is over {MAX_BYTES >> 20} MiB, too large for a devwatch record")
         record = parse([path.read_bytes()])
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from None
@@ -83,7 +83,7 @@ def load(path: Path) -> Record:
 
 @contextlib.contextmanager
 def blamed_for_nonsense(path: Path) -> Iterator[None]:
-    """A damaged entry can have the right shape and still hold what no machine could have read."""
+    """Turns the errors that an impossible value in a well-formed entry causes into a message about the file."""
     try:
         yield
     except (OverflowError, TypeError) as error:
@@ -91,36 +91,32 @@ def blamed_for_nonsense(path: Path) -> Iterator[None]:
 
 
 def parse(chunks: Iterable[bytes]) -> Record:
-    """Reads up to the last whole entry. Raises ValueError if the first line is no header that we know."""
-    lines = _lines(chunks)
+    """Reads up to the last whole entry. Raises ValueError if the first line is not a header that we can read."""
+    lines = (line for chunk in chunks for line in chunk.splitlines())
     record = Record(_header(next(lines, b"")))
     for line in lines:
         try:
             record.entries.append(_decoder.decode(line))
         except (ValueError, RecursionError):
-            if (label := _label(line)) is None or label.type in _KNOWN_TYPES:
+            if (envelope := _envelope(line)) is None or envelope.type in _KNOWN_TYPES:
                 record.is_cut_off = True
                 break
     return record
 
 
-def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    return (line for chunk in chunks for line in chunk.splitlines())
-
-
 def _header(line: bytes) -> Header:
-    label = _label(line)
-    if label is None or label.format != entries.FORMAT:
+    envelope = _envelope(line)
+    if envelope is None or envelope.format != entries.FORMAT:
         raise ValueError("is not a devwatch record")
-    if label.version > entries.VERSION:
+    if envelope.version > entries.VERSION:
         raise ValueError(
-            f"has format version {label.version}, and this devwatch reads up to {entries.VERSION}; upgrade it"
+            f"has format version {envelope.version}, and this devwatch reads up to {entries.VERSION}; upgrade it"
         )
     return msgspec.json.decode(line, type=Header)
 
 
-def _label(line: bytes) -> _Label | None:
+def _envelope(line: bytes) -> _Envelope | None:
     try:
-        return msgspec.json.decode(line, type=_Label)
+        return msgspec.json.decode(line, type=_Envelope)
     except (ValueError, RecursionError):
         return None

@@ -6,21 +6,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jinja2
+
 from devwatch.config import tables
 from devwatch.config.schema import Config
 from devwatch.config.writing import as_toml
 from devwatch.incidents import charts
-from devwatch.incidents.case import Case
 from devwatch.incidents.entries import ConfigEntry, EventEntry
+from devwatch.incidents.evidence import Evidence
 from devwatch.incidents.plots import Plots
 from devwatch.incidents.record import Record
 from devwatch.incidents.verdict import Verdict, judge
 from devwatch.text import format_bytes, format_seconds, is_size, printable
 
-MOST_EVENTS, TEXT_PLOT_WIDTH = 200, 60
+MAX_EVENTS, TEXT_PLOT_WIDTH = 200, 60
 _BARS = " ▁▂▃▄▅▆▇█"
-_UNTOLD_EVENTS = ("action_started", "rule_cleared")
-_UNTOLD_FIELDS = ("job", "pool", "total")
+_HIDDEN_EVENTS = ("action_started", "rule_cleared")
+_HIDDEN_FIELDS = ("job", "pool", "total")
 
 
 class Table(NamedTuple):
@@ -30,8 +32,6 @@ class Table(NamedTuple):
 
 
 def as_page(record: Record) -> str:
-    import jinja2  # 50 ms that the text does not need
-
     verdict, config = judge(record), _last_config(record)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -61,14 +61,11 @@ def as_text(record: Record) -> str:
     return "\n".join(map(printable, lines))
 
 
-def clock(record: Record, moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.epoch(moment)))
-
-
 def _notices(record: Record) -> Iterator[str]:
     header, length = record.header, format_seconds(record.end - record.header.time)
     writer = f"devwatch {header.command} {header.devwatch}"
-    yield f"{length} from {clock(record, header.time)} on {header.host}, recorded by {writer}."
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(header.epoch))
+    yield f"{length} from {began} on {header.host}, recorded by {writer}."
     if record.is_live:
         yield "The run is still going on."
     elif record.is_cut_off:
@@ -76,15 +73,15 @@ def _notices(record: Record) -> Iterator[str]:
 
 
 def _last_config(record: Record) -> Config | None:
-    """Another release's may not load, and the rest still tells."""
+    """None if it does not load, as another release's may not. The rest of the report is still useful."""
     with contextlib.suppress(IndexError, ValueError):
         return tables.build(Config, record.all(ConfigEntry)[-1].tables)
     return None
 
 
-def _text_plot(case: Case) -> Iterator[str]:
-    points = [(s.time, used) for s in case.record.samples if (used := case.used_in(s)) is not None]
-    if case.reading and (total := case.reading.total) and points[-1][0] > points[0][0]:
+def _text_plot(evidence: Evidence) -> Iterator[str]:
+    points = [(s.time, used) for s in evidence.record.samples if (used := evidence.used_in(s)) is not None]
+    if evidence.reading and (total := evidence.reading.total) and points[-1][0] > points[0][0]:
         start, length = points[0][0], points[-1][0] - points[0][0]
         peaks: dict[int, int] = {}
         for moment, used in points:
@@ -93,12 +90,12 @@ def _text_plot(case: Case) -> Iterator[str]:
         for column in range(1, TEXT_PLOT_WIDTH):
             peaks.setdefault(column, peaks[column - 1])
         bars = "".join(_BARS[max(0, min(8, round(8 * peaks[column] / total)))] for column in sorted(peaks))
-        yield from ("", f"Use of {case.reading.source}, out of {format_bytes(total)}", f"  |{bars}|")
+        yield from ("", f"Use of {evidence.reading.source}, out of {format_bytes(total)}", f"  |{bars}|")
 
 
 def _tables(verdict: Verdict) -> list[Table]:
-    case, suspect = verdict.case, verdict.cause.suspect
-    census = suspect.census if suspect else next((entry.census for entry in case.censuses), None)
+    evidence, suspect = verdict.case, verdict.cause.suspect
+    census = suspect.census if suspect else next((entry.census for entry in evidence.censuses), None)
     holders = [
         (
             f"{holder.name} ({holder.scope})",
@@ -113,33 +110,32 @@ def _tables(verdict: Verdict) -> list[Table]:
     found = [
         Table("Live tensors", ("holder", "mostly", "first census", "last census", "with a graph"), holders),
         Table("Python stack at the last census", ("where", "function"), stack),
-        Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(case))),
-        Table("Agents", ("PID", "steps", "training state", "devices"), list(_agents(case))),
-        Table("Events", ("time", "event", "details"), list(_events(case))),
+        Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(evidence))),
+        Table("Agents", ("PID", "steps", "training state", "devices"), list(_agents(evidence))),
+        Table("Events", ("time", "event", "details"), list(_events(evidence))),
     ]
     return [table for table in found if table.rows]
 
 
-def _processes(case: Case) -> Iterator[tuple[str, ...]]:
+def _processes(evidence: Evidence) -> Iterator[tuple[str, ...]]:
     peaks: dict[int, int] = {}
-    for entry in case.record.samples:
-        for sizes in entry.held.get(case.job_id or "", {}).values():
-            peaks |= {pid: size for pid, size in sizes.items() if size > peaks.get(pid, 0)}
-    for pid, process in sorted(case.processes.items()):
+    for entry in evidence.record.samples:
+        peaks |= {pid: size for _, pid, size in evidence.held_in(entry) if size > peaks.get(pid, 0)}
+    for pid, process in sorted(evidence.processes.items()):
         peak = format_bytes(peaks[pid]) if pid in peaks else ""
         yield str(pid), str(process.parent), process.role, peak, process.command
 
 
-def _agents(case: Case) -> Iterator[tuple[str, ...]]:
-    for agent in case.tree.agents if case.tree else ():
+def _agents(evidence: Evidence) -> Iterator[tuple[str, ...]]:
+    for agent in evidence.tree.agents if evidence.tree else ():
         devices = "; ".join(map(_fields, agent.devices))
         yield str(agent.pid), f"{agent.steps:,}", format_bytes(agent.state_bytes or 0), devices
 
 
-def _events(case: Case) -> Iterator[tuple[str, ...]]:
-    record = case.record
-    events = record.all(EventEntry) if record.header.command == "exec" else case.events
-    for event in [event for event in events if event.event not in _UNTOLD_EVENTS][-MOST_EVENTS:]:
+def _events(evidence: Evidence) -> Iterator[tuple[str, ...]]:
+    record = evidence.record
+    events = record.all(EventEntry) if record.header.command == "exec" else evidence.events
+    for event in [event for event in events if event.event not in _HIDDEN_EVENTS][-MAX_EVENTS:]:
         yield f"{event.time - record.header.time:,.1f} s", event.event, _fields(event.fields)
 
 
@@ -147,5 +143,5 @@ def _fields(fields: dict[str, Any]) -> str:
     def readable(key: str, value: Any) -> str:
         return format_bytes(value) if is_size(key) and type(value) is int else str(value)
 
-    told = ((key, value) for key, value in fields.items() if key not in _UNTOLD_FIELDS and value != "")
-    return ", ".join(f"{key} {readable(key, value)}" for key, value in told)
+    shown = ((key, value) for key, value in fields.items() if key not in _HIDDEN_FIELDS and value != "")
+    return ", ".join(f"{key} {readable(key, value)}" for key, value in shown)

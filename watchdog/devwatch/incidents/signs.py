@@ -1,12 +1,12 @@
-"""Whether memory is a possible cause of a job's end. Asked after every job, so it loads little."""
+"""Whether running out of memory may be why a job ended."""
 
 import signal
 
 from devwatch.incidents.entries import ExitEntry
 from devwatch.model import Reading, Sample
 
-TIGHT_SHARE, MOST_TIGHT_BYTES = 1 / 20, 2 << 30
-LAST_SECONDS = 5.0  # memory comes back as a job dies, so its last moments count, not its last sample
+TIGHT_SHARE, MAX_TIGHT_BYTES = 1 / 20, 2 << 30
+LAST_SECONDS = 5.0  # a dying job frees memory, so look at this long before its exit, not at the last sample
 # How long before the exit the kernel's kill may have come: of the job itself, or of a rank or a worker.
 OWN_KILL_SECONDS, MEMBER_KILL_SECONDS = 10.0, 60.0
 
@@ -25,17 +25,17 @@ def was_oom_killed(end: ExitEntry) -> bool:
 def is_tight(reading: Reading) -> bool:
     if not reading.total or reading.free is None:
         return False
-    return reading.free + reading.reclaimable < min(reading.total * TIGHT_SHARE, MOST_TIGHT_BYTES)
+    return reading.free + reading.reclaimable < min(reading.total * TIGHT_SHARE, MAX_TIGHT_BYTES)
 
 
 def jobs_short_of_memory(sample: Sample) -> list[str]:
-    """A device does not count: servers fill theirs on purpose, and a job that outgrows one says so."""
+    """GPUs do not count: servers fill theirs on purpose, and a job that outgrows one raises an error."""
     tight = [reading.pool for reading in sample.readings if not reading.is_device and is_tight(reading)]
-    return [job.id for job in sample.jobs if any(pool in job.use for pool in tight)] if tight else []
+    return [job.id for job in sample.jobs if any(pool in job.use for pool in tight)]
 
 
 def is_suspicious(end: ExitEntry, short_at: float | None) -> bool:
-    """`short_at` is when the job was last short of memory."""
+    """Whether an exit deserves an incident. `short_at` is when the job was last short of memory."""
     if end.stopped or was_oom_killed(end) or died_of(end, signal.SIGKILL) or died_of(end, signal.SIGBUS):
         return True
     was_short = short_at is not None and end.time - short_at <= LAST_SECONDS

@@ -13,28 +13,28 @@ from devwatch.incidents.history import History
 from devwatch.writer import Writer, write_all
 
 REPORT_NAME = "report.html"
-MOST_APPENDED_BYTES = 1 << 20  # after which the file is written afresh, thinned
-EARLIER_RECORDS = 5  # in one run's folder, from tries that a scheduler requeued
+MAX_APPENDED_BYTES = 1 << 20  # after which the file is rewritten from the thinned history
+EARLIER_RECORDS = 5  # in one run's folder, from attempts that a scheduler requeued
 DAEMON_INCIDENTS = 20
 CLOSE_SECONDS = 2.0
 
 
 class RecordFile:
-    """Follows a History from the start, so that it survives the kill of everything."""
+    """A History's copy on disk. It is written from the start, in case devwatch is killed along with the job."""
 
     def __init__(self, folder: Path, history: History) -> None:
         self.path = folder / FILE_NAME
-        self.problem: str | None = None  # why the file is behind
+        self.problem: str | None = None  # why the file is incomplete
         self._history = history
         self._descriptor: int | None = None
         self._appended = 0
-        self._writer: Writer[Callable[[], None]] = Writer(self._attempt, lambda _count: self._fall_behind)
-        self._writer.put(self._set_earlier_aside)
+        self._writer: Writer[Callable[[], None]] = Writer(self._attempt, lambda _count: self._mark_too_slow)
+        self._writer.put(self._rotate)
         self.rewrite()
 
     def append(self, lines: bytes) -> None:
         self._appended += len(lines)
-        if self._appended > MOST_APPENDED_BYTES:
+        if self._appended > MAX_APPENDED_BYTES:
             self.rewrite()
         else:
             self._writer.put(lambda: self._append(lines))
@@ -48,12 +48,12 @@ class RecordFile:
         self.close()
 
     def close(self) -> None:
-        """Blocks, but not for ever on a hung disk."""
+        """Waits for the pending writes, for CLOSE_SECONDS at most."""
         self._writer.put(self._close)
         closed = threading.Event()
         self._writer.put(closed.set)
         if not closed.wait(CLOSE_SECONDS):
-            self._fall_behind()
+            self._mark_too_slow()
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
@@ -61,7 +61,7 @@ class RecordFile:
         except OSError as error:
             self.problem = error.strerror
 
-    def _fall_behind(self) -> None:
+    def _mark_too_slow(self) -> None:
         self.problem = "the disk is too slow"
 
     def _append(self, lines: bytes) -> None:
@@ -69,7 +69,7 @@ class RecordFile:
             write_all(self._descriptor, lines)
 
     def _replace(self, lines: Iterable[bytes]) -> None:
-        descriptor = _publish(self.path, lines)
+        descriptor = _write_atomically(self.path, lines)
         self._close()
         self._descriptor, self.problem = descriptor, None
 
@@ -78,21 +78,21 @@ class RecordFile:
             descriptor, self._descriptor = self._descriptor, None
             os.close(descriptor)
 
-    def _set_earlier_aside(self) -> None:
+    def _rotate(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.path.rename(self.path.with_stem(f"record-{_stamp(self.path.stat().st_mtime)}"))
+            self.path.rename(self.path.with_stem(f"record-{_timestamp(self.path.stat().st_mtime)}"))
             for old in sorted(self.path.parent.glob("record-*.jsonl"))[:-EARLIER_RECORDS]:
                 old.unlink()
 
 
 def daemon_folder(output_dir: Path, number: int) -> Path:
-    return output_dir / f"incident-{_stamp(time.time())}-{number:04}"
+    return output_dir / f"incident-{_timestamp(time.time())}-{number:04}"
 
 
 def write_daemon_incident(folder: Path, lines: Iterable[bytes]) -> None:
-    """Blocks. Of older incidents it removes only what devwatch wrote."""
+    """Blocks. Also deletes the oldest incidents, though not files that someone else put in their folders."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    os.close(_publish(folder / FILE_NAME, lines))
+    os.close(_write_atomically(folder / FILE_NAME, lines))
     records = sorted(folder.parent.glob(f"incident-*/{FILE_NAME}"), key=lambda path: path.stat().st_mtime_ns)
     for old in records[:-DAEMON_INCIDENTS]:
         old.unlink()
@@ -110,8 +110,8 @@ def is_being_written(path: Path) -> bool:
     return False
 
 
-def _publish(path: Path, lines: Iterable[bytes]) -> int:
-    """Replaces the file whole or not at all. Its lock tells readers that the run goes on."""
+def _write_atomically(path: Path, lines: Iterable[bytes]) -> int:
+    """Replaces the file atomically and returns its descriptor, whose lock tells readers that the run is live."""
     draft = path.with_name(f".{path.name}.draft")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:
@@ -127,5 +127,5 @@ def _publish(path: Path, lines: Iterable[bytes]) -> int:
     return descriptor
 
 
-def _stamp(epoch: float) -> str:
+def _timestamp(epoch: float) -> str:
     return time.strftime("%Y%m%d-%H%M%S", time.localtime(epoch))

@@ -1,4 +1,4 @@
-"""What the error that ended a job says about memory. Its figures are of the very moment; a sample's are not."""
+"""Parses the memory error that ended a job. Unlike a sample, it has the figures at the moment of failure."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 _SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[KMGT]i?B)"
 _UNITS = "bKMGT"
-# Finer than the agent's own kinds: device_oom, memory_error and dead_worker.
+# These refine the kinds that the agent reports: device_oom, memory_error and dead_worker.
 _KINDS = {
     "shm": r"unable to (allocate shared memory|write to file </torch_)",
     "bus_error": r"killed by signal: Bus error",
@@ -23,7 +23,7 @@ class MemoryFailure(NamedTuple):
 
     @property
     def headline(self) -> str:
-        """A loader passes its worker's error on as the last line of its own."""
+        """The message's first line, or its last if a DataLoader re-raised a worker's error."""
         lines = self.message.splitlines() or [""]
         return lines[-1] if "in DataLoader worker" in lines[0] else lines[0]
 

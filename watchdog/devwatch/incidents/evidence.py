@@ -1,8 +1,8 @@
 """The evidence in a record: which job, which pool and which moment are in question, and what grew."""
 
 import signal
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -23,12 +23,12 @@ from devwatch.model import Job, Reading
 _RAM = ("host", "cgroup", "job")
 
 
-class Case:
-    """With no subject, a record of `exec` is about its last try that went wrong."""
+class Evidence:
+    """Unless `job` is given, the evidence in a record of `exec` is about the last attempt that went wrong."""
 
     def __init__(self, record: Record, job: str | None = None, pool: str | None = None) -> None:
         self.record = record
-        self.job_id = job if job or record.header.command == "run" else _troubled_job(record)
+        self.job_id = job if job or record.header.command == "run" else _last_failed_job(record)
         self._samples = [s for s in record.samples if self.job_id is None or self.job_in(s)]
         self.job = self.job_in(self._samples[-1]) if self._samples else None
         self.end = next((end for end in record.all(ExitEntry) if end.job == self.job_id), None)
@@ -37,7 +37,7 @@ class Case:
         self.failure = MemoryFailure.of(errors[0].fields) if errors else None
         self.was_oom_killed = self.end is not None and signs.was_oom_killed(self.end)
 
-        # The moment in question is the firing that ended the job, else its death, else the last firing.
+        # The incident's time is that of the rule firing that ended the job, else its death, else the last firing.
         self.firing = self._decisive_firing()
         self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
@@ -75,7 +75,7 @@ class Case:
 
     @cached_property
     def run_up(self) -> list[SampleEntry]:
-        """From the first optimizer step, where one is known, to the pool's fullest in the last moments."""
+        """The samples from the first optimizer step, if known, to the pool's peak just before the incident."""
         known = [s for s in self._samples if s.time <= self.time and self.reading_in(s)]
         last = [s for s in known if known[-1].time - s.time <= signs.LAST_SECONDS]
         peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.used_in(s) or 0)[-1:]
@@ -103,15 +103,22 @@ class Case:
     def steps_in(self, entry: SampleEntry) -> int:
         return entry.steps.get(self.job_id or "", 0)
 
-    def grower(self, rise: Rise) -> tuple[str, int | None]:
-        """The role that grew most, and the process of that role that did."""
-        first, *_, last = (entry.held.get(self.job_id or "", {}) for entry in self.during(rise) * 2)
-        by_role: dict[str, Counter[int]] = {}
-        for sign, held in ((1, last), (-1, first)):
-            for role, pid, size in _flattened(held):
-                # A process may have been sampled before its role was known.
-                known = self.processes.get(pid)
-                by_role.setdefault(known.role if known else role, Counter())[pid] += sign * size
+    def held_in(self, entry: SampleEntry) -> list[tuple[str, int, int]]:
+        """The role, PID and RAM of each of the job's processes."""
+        held = entry.held.get(self.job_id or "", {})
+        return [(role, pid, size) for role, sizes in held.items() for pid, size in sizes.items()]
+
+    def role_of(self, pid: int, sampled_role: str) -> str:
+        """The process tree has the last word, since a process may be sampled before its role is known."""
+        return self.processes[pid].role if pid in self.processes else sampled_role
+
+    def largest_growth(self, rise: Rise) -> tuple[str, int | None]:
+        """The role that grew most, and the PID that grew most within that role."""
+        samples = self.during(rise)
+        by_role: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        for sign, entry in ((1, samples[-1]), (-1, samples[0])):
+            for role, pid, size in self.held_in(entry):
+                by_role[self.role_of(pid, role)][pid] += sign * size
         role = max(by_role, key=lambda role: by_role[role].total(), default="trainer")
         return role, by_role[role].most_common(1)[0][0] if by_role else None
 
@@ -125,14 +132,18 @@ class Case:
 
     @cached_property
     def censuses(self) -> list[CensusEntry]:
-        """Each process's last."""
+        """The last tensor snapshot of each process."""
         return list({e.pid: e for e in self.record.all(CensusEntry) if e.job == self.job_id}.values())
 
     def finished_actions(self) -> list[dict[str, Any]]:
         return [event.fields for event in self.events if event.event == "action_finished"]
 
+    def completed(self, *names: str) -> list[dict[str, Any]]:
+        """The actions of those names that succeeded."""
+        return [a for a in self.finished_actions() if a.get("action") in names and a.get("outcome") == "done"]
+
     def _own_events(self, pool: str | None) -> list[EventEntry]:
-        """The job's own, and those of the rules that fired on its pools with nobody to blame."""
+        """The job's events, and those of rules that fired on its pools without blaming any job."""
         pools = {pool, *(self.job.use if self.job else ())}
         began = self._samples[0].time if self.job else 0.0
         own, is_own_firing = [], {}
@@ -148,23 +159,19 @@ class Case:
 
     def _decisive_firing(self) -> EventEntry | None:
         firings = [event for event in self.events if event.event == "rule_fired" and "pool" in event.fields]
-        enders = [
-            str(action.get("rule"))
-            for action in self.finished_actions()
-            if action.get("action") in ("stop", "kill") and action.get("outcome") == "done"
-        ]
-        ending = [firing for firing in firings if enders and firing.fields.get("rule") == enders[0]]
+        rules = [str(action.get("rule")) for action in self.completed("stop", "kill")]
+        ending = [firing for firing in firings if rules and firing.fields.get("rule") == rules[0]]
         return next(reversed(ending or firings), None)
 
     def _died_suspiciously(self) -> bool:
         if self.failure or self.was_oom_killed or self.died_of(signal.SIGKILL) or self.died_of(signal.SIGBUS):
             return True
         failed = self.end is not None and self.end.status not in (0, None) and not self.end.interrupted
-        return (failed or self.has_no_ending) and any(map(signs.is_tight, self._last_readings()))
+        return (failed or self.ends_abruptly) and any(map(signs.is_tight, self._last_readings()))
 
     @property
-    def has_no_ending(self) -> bool:
-        """`exec` was killed with its job."""
+    def ends_abruptly(self) -> bool:
+        """Whether the record stops before the job's exit, which means that `exec` was killed too."""
         return self.record.header.command == "exec" and self.end is None and not self.record.is_live
 
     def _suspect_pool(self) -> str | None:
@@ -192,14 +199,10 @@ class Case:
         ]
 
 
-def _troubled_job(record: Record) -> str | None:
+def _last_failed_job(record: Record) -> str | None:
     bad_ends = [end.job for end in record.all(ExitEntry) if end.stopped or end.status != 0]
     seen = [job.id for entry in record.samples for job in entry.sample.jobs]
     has_ended = {end.job for end in record.all(ExitEntry)}
     if seen and seen[-1] not in has_ended:
         return seen[-1]
     return next(reversed(bad_ends or seen), None)
-
-
-def _flattened(held: dict[str, dict[int, int]]) -> Iterator[tuple[str, int, int]]:
-    return ((role, pid, size) for role, sizes in held.items() for pid, size in sizes.items())
