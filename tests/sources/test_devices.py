@@ -24,8 +24,8 @@ def probes():
 
 @pytest.fixture
 def reader(nvml, monkeypatch):
-    monkeypatch.setattr(probe, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(probe, "FIRST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(probe, "ANSWER_TIMEOUT", 0.5)
+    monkeypatch.setattr(probe, "MIN_BACKOFF", 0.05)
     reader = DeviceReader(BACKENDS["cuda"], ROOT)
     yield reader
     reader.close()
@@ -60,8 +60,8 @@ def test_a_failed_driver_gets_a_new_process(nvml, reader, device, fault):
     assert not first.is_running()
 
 
-def test_no_probe_starts_during_the_pause_after_a_fault(nvml, monkeypatch):
-    monkeypatch.setattr(probe, "FIRST_PAUSE_SECONDS", 600)
+def test_no_probe_starts_during_the_backoff_after_a_fault(nvml, monkeypatch):
+    monkeypatch.setattr(probe, "MIN_BACKOFF", 600)
     nvml.add()
     nvml.set(".", fault="crash")
     reader = DeviceReader(BACKENDS["cuda"], ROOT)
@@ -72,7 +72,7 @@ def test_no_probe_starts_during_the_pause_after_a_fault(nvml, monkeypatch):
 
 
 def test_a_single_reading_gives_up_on_a_driver_that_hangs_as_it_starts(nvml, monkeypatch):
-    monkeypatch.setattr(devices, "ONCE_SECONDS", 0.5)
+    monkeypatch.setattr(devices, "READ_ONCE_TIMEOUT", 0.5)
     nvml.set(".", fault="hang")
     assert unidentified("cuda", 0, devices.NO_ANSWER) in read_devices_once()
     wait_until(lambda: not probes(), "the probe's end")
@@ -104,7 +104,7 @@ def test_a_gpu_that_drops_out_of_the_list_stays_as_lost_though_indexes_shift():
         ([unidentified("cuda", 0, "no driver")], [gpu("cuda:0", "GPU-a")]),
     ],
 )
-def test_what_was_cut_anew_or_has_found_its_name_is_not_lost(before, now):
+def test_a_repartitioned_or_newly_identified_device_is_not_lost(before, now):
     assert carry_over(before, now) == now
 
 

@@ -1,6 +1,4 @@
-"""Names the process most likely to be draining a pool, when it is none of the jobs. It is never signalled."""
-
-from __future__ import annotations
+"""Finds the process most likely to be filling a pool when no job is. It is only reported, never signalled."""
 
 import contextlib
 import os
@@ -16,7 +14,7 @@ from devwatch.sources import cgroup
 from devwatch.sources.job import holding_of
 from devwatch.sources.shm_share import writable_files
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_GROWTH_INTERVAL = 0.2
 _CANDIDATES = 20
 _NOTABLE_GROWTH, _NOTABLE_SIZE = 8 << 20, 64 << 20
 _YOUNG_SECONDS = 60
@@ -29,12 +27,12 @@ class Consumer(NamedTuple):
 
 
 def find_consumer(reading: Reading, besides: Collection[int]) -> Consumer | None:
-    """One that is growing now, else a large one that has just started, else the largest. Blocks a while."""
+    """Prefers a process that is growing, then a large one that has just started, then the largest. Blocks."""
     pids = set(reading.processes or () if reading.is_device else psutil.pids()) - {*besides, os.getpid()}
     if reading.kind == "cgroup":
         pids = {pid for pid in pids if _is_within(pid, reading.pool)}
     sizes = {pid: size for pid in pids if (size := _size(pid, reading))}
-    time.sleep(_SECONDS_BETWEEN_LOOKS)
+    time.sleep(_GROWTH_INTERVAL)
     ranked = []
     for pid in sorted(sizes, key=sizes.__getitem__)[-_CANDIDATES:]:
         with contextlib.suppress(psutil.Error):

@@ -1,7 +1,5 @@
 """The machine's RAM on macOS, from the Mach kernel's page counts."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os
@@ -30,7 +28,7 @@ def read_host() -> Reading:
 
 @cache
 def _host_port() -> tuple[ctypes.CDLL, int]:
-    """Asked for once: each call of mach_host_self takes a reference that would have to be given back."""
+    """Cached, because each call of mach_host_self takes a port reference that would have to be released."""
     system = ctypes.CDLL(LIBRARY)
     return system, system.mach_host_self()
 

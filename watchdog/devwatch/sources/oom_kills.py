@@ -1,7 +1,5 @@
 """The kernel's counts of its OOM kills: the only evidence that a SIGKILL was one."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,7 +16,10 @@ class OomKills:
         self._counts: dict[str, int] = {}
 
     def poll(self, levels: Collection[Level], now: float) -> str | None:
-        """Returns the innermost counter that was read before too. A job's own cgroup may go when it dies."""
+        """Updates `rose_at`, and returns the name of the innermost counter that was read both now and before.
+
+        That need not be the job's own cgroup, which may be removed when the job dies.
+        """
         counts = {"host": field(read_optional(self._vmstat), "oom_kill")}
         counts |= {level.path: level.oom_kills() for level in levels}
         innermost = None

@@ -1,6 +1,4 @@
-"""One look at every pool that this process draws on, for the commands that look only once."""
-
-from __future__ import annotations
+"""One reading of every pool that this process can use, for `status` and `doctor`."""
 
 from pathlib import Path
 

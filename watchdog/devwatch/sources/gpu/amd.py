@@ -1,10 +1,8 @@
 """AMD GPUs, partitions and APUs, from sysfs.
 
-KFD, the compute driver, lists devices in ROCm's order and alone knows a partition's size and who holds
-what. The DRM card behind each knows how much is in use. Either may be missing.
+KFD, the compute driver, lists devices in ROCm's order and is the only source of a partition's size and
+of its memory per process. Each device's DRM card has the memory in use. Either KFD or DRM may be missing.
 """
-
-from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,7 +10,7 @@ from pathlib import Path
 
 from devwatch.model import Reading
 from devwatch.sources.gpu import drm
-from devwatch.sources.gpu.drivers import KFD
+from devwatch.sources.gpu.backends import KFD
 from devwatch.sources.host import Host
 from devwatch.sources.kernel_files import field, read_optional
 
@@ -46,7 +44,7 @@ class Driver:
 
     def count(self) -> int:
         has_kfd = (self._root / KFD / "topology/nodes").is_dir()
-        self._devices = _mark_partitions(self._kfd_devices()) if has_kfd else self._drm_devices()
+        self._devices = _unmark_whole_cards(self._kfd_devices()) if has_kfd else self._drm_devices()
         return len(self._devices)
 
     def read(self, index: int) -> list[Reading]:
@@ -83,7 +81,7 @@ class Driver:
         return replace(reading, free=free, shares_host=True)
 
     def _has_no_vram(self, device: _Device) -> bool:
-        """An MI300A. Only the first partition of a card has the card's files."""
+        """True for an MI300A. It reads the card's first partition, since only that has the card's sysfs files."""
         card = next(other.card for other in self._devices if other.pci_address == device.pci_address)
         return bool(_number(card / "mem_info_gtt_total")) and not _number(card / "mem_info_vram_total")
 
@@ -126,8 +124,8 @@ class Driver:
         ]
 
 
-def _mark_partitions(devices: list[_Device]) -> list[_Device]:
-    """Takes the partition number off each node that is a whole card."""
+def _unmark_whole_cards(devices: list[_Device]) -> list[_Device]:
+    """Sets `partition` to None for each device that is a whole card."""
     nodes_on = Counter(device.pci_address for device in devices)
     return [
         device
@@ -138,7 +136,7 @@ def _mark_partitions(devices: list[_Device]) -> list[_Device]:
 
 
 def _is_part_of_card(device: _Device) -> bool:
-    """A container may be shown one partition alone. Only the first has the card's files."""
+    """Recognises a partition that a container sees alone. Only a card's first partition has its sysfs files."""
     mode = _text(device.card / "current_compute_partition")
     if mode:
         return mode.endswith("PX") and mode != "SPX"
@@ -146,7 +144,7 @@ def _is_part_of_card(device: _Device) -> bool:
 
 
 def _computes_in_gtt(vram: int, gtt: int, kfd_size: int) -> bool:
-    """Whether this is an APU that allocates from the host. KFD then offers more than the carve-out."""
+    """Whether this is an APU that allocates from the host. KFD then reports more than the VRAM's size."""
     return vram < gtt and (vram <= LARGEST_CARVE_OUT or kfd_size > vram)
 
 

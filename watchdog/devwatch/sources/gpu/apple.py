@@ -1,7 +1,5 @@
 """Apple's GPU, whose memory is the host's. What torch holds of it comes from the agent."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from devwatch.model import Reading

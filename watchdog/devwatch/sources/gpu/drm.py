@@ -1,7 +1,5 @@
 """The kernel's DRM subsystem: its cards in sysfs, and each client's memory in /proc/PID/fdinfo."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -18,7 +16,7 @@ _UNITS = {None: 1, "KiB": 1 << 10, "MiB": 1 << 20}
 
 
 def names_in(folder: Path) -> list[str]:
-    """A folder's entries, or none if it is gone or closed to us."""
+    """A folder's entries, or none if it is missing or unreadable."""
     try:
         return os.listdir(folder)  # noqa: PTH208 - a Path for each of /proc's descriptors is slow
     except OSError:

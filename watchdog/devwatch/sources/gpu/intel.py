@@ -1,7 +1,5 @@
 """Intel GPUs and their tiles, through Level Zero Sysman. Only a probe imports this."""
 
-from __future__ import annotations
-
 from ctypes import c_void_p
 from dataclasses import replace
 from pathlib import Path

@@ -1,13 +1,10 @@
-"""The few calls of Level Zero's Sysman API (zes_api.h) that reading memory takes. None opens a context."""
-
-from __future__ import annotations
+"""The few calls of Level Zero's Sysman API (zes_api.h) that are needed to read memory. None opens a context."""
 
 import ctypes
 from ctypes import POINTER, Structure, byref, c_bool, c_char, c_int32, c_ubyte, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from devwatch.sources.gpu.backends import DriverError
-from devwatch.sources.gpu.drivers import LEVEL_ZERO
+from devwatch.sources.gpu.backends import LEVEL_ZERO, DriverError
 
 INTEGRATED = 1  # in a device's flags
 ON_DEVICE = 1  # a memory module's location

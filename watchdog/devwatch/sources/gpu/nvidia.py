@@ -1,7 +1,5 @@
 """NVIDIA GPUs and their MIG slices, through NVML. Only a probe imports this."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +33,7 @@ class Driver:
         mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, gpu)
         if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return [self._read(f"cuda:{index}", gpu)]
-        # Slices can be cut anew at any time, and their handles are reused, so none is kept.
+        # A GPU can be repartitioned at any time and NVML reuses slice handles, so no handle is cached.
         slices = [
             self._read(f"cuda:{index}.{slot}", handle)
             for slot in range(_required(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu))
@@ -76,7 +74,7 @@ def _required(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """None where this device or driver has no such thing."""
+    """None if this device or driver does not support the call."""
     try:
         return call(*arguments)
     except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound, pynvml.NVMLError_FunctionNotFound):

@@ -1,9 +1,7 @@
-"""Which devices a job can see, by each vendor's reading of its environment. Pure.
+"""Which devices a job can see, as each vendor interprets the job's environment. No I/O.
 
 Where the environment does not settle it, every device that the job might see is kept.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +24,7 @@ Slot = list[Reading]  # the readings that one of the job's device numbers may st
 
 
 def variables_in(environ: Environ) -> dict[str, str]:
-    """Those that choose devices."""
+    """The variables of `environ` that select devices."""
     return {name: value for name in VARIABLES if (value := environ.get(name)) is not None}
 
 
@@ -38,7 +36,7 @@ def visible(readings: Sequence[Reading], environ: Environ) -> list[Reading]:
 
 
 def match(figure: Mapping[str, Any], readings: Sequence[Reading], environ: Environ) -> Reading | None:
-    """The reading that one of an agent's figures is about, or None if that cannot be told."""
+    """The device that an agent's allocator statistics, `figure`, belong to. None if that is ambiguous."""
     kind, index, uuid = str(figure.get("kind")), figure.get("index"), figure.get("uuid")
     if isinstance(uuid, str):
         named = [r for r in readings if r.kind == kind and r.pool in (uuid, f"GPU-{uuid}", f"MIG-{uuid}")]
@@ -95,7 +93,8 @@ def _by_nvidia_uuid(readings: Slot, prefix: str) -> Slot:
         return []
     if named := [reading for reading in readings if reading.pool.startswith(prefix)]:
         return named if len(named) == 1 else []
-    # It may name a GPU that never gave its UUID, or the parent of slices, as MIG-GPU-…/1/0 does too.
+    # No known UUID matches. It may name an unidentified GPU, or the GPU that holds some MIG slices.
+    # The older form of a slice's name, MIG-GPU-<uuid>/1/0, also has that GPU's UUID.
     may_name_parent = prefix.startswith(("GPU-", "MIG-GPU-"))
     return [r for r in readings if r.pool == r.source or (may_name_parent and "." in r.source)]
 
@@ -145,7 +144,7 @@ def _entries(selection: str) -> list[str]:
 
 
 def _at(slots: list[Slot], index: int) -> Slot:
-    """A driver that has never answered is one nameless reading, which stands for any of its devices."""
+    """A driver that has never answered has a single unidentified reading, which matches any index."""
     if len(slots) == 1 and all(reading.pool == reading.source for reading in slots[0]):
         return slots[0]
     return slots[index] if index < len(slots) else []
