@@ -56,7 +56,7 @@ def test_a_torch_that_hangs_is_given_up_on(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "PYTHONPATH", str(write(tmp_path / "torch.py", "import signal; signal.pause()").parent)
     )
-    monkeypatch.setattr(interpreter, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(interpreter, "TIMEOUT_SECONDS", 2)
     assert "hung" in interpreter.ask(sys.executable)["error"]
 
 

@@ -26,7 +26,7 @@ def root(tmp_path):
     return tmp_path
 
 
-def test_each_class_includes_its_upper_line():
+def test_each_class_includes_its_upper_bound():
     sizes = [None, 20 * GiB, 20 * GiB + 1, 40 * GiB, 40 * GiB + 1]
     expected = ["unknown", "small", "medium", "medium", "large"]
     assert [size_class(size, RAM_CLASSES) for size in sizes] == expected

@@ -1,6 +1,4 @@
-"""Which accelerator this process's torch can use, and what it is good for."""
-
-from __future__ import annotations
+"""Which accelerator this process's torch can use, and which features it supports."""
 
 import contextlib
 from dataclasses import dataclass
@@ -78,20 +76,21 @@ def _why_no_gpu(torch: Any) -> str | None:
         return None
     try:
         named = torch.accelerator.current_accelerator()
-    except RuntimeError:  # how early versions say None
+    except RuntimeError:  # early versions raise instead of returning None
         return None
     if named is None or named.type not in _GPU_TYPES:
         return None
     finding = f"torch.accelerator names {named.type}, but torch.{named.type} says that it is unavailable"
     if torch.accelerator.is_available():
         raise RuntimeError(f"{finding}: this torch is broken, so reinstall it")
-    # It also names the GPU that torch was merely built for, as on a laptop with the default wheel.
+    # torch.accelerator also names a GPU that torch was only built for, as on a laptop with the default wheel.
     return f"{finding}. If this machine has that GPU and its driver works, torch is broken: reinstall it"
 
 
 def _has_amp(torch: Any, device_type: str) -> bool:
-    ask = getattr(torch.amp, "is_autocast_available", None)
-    return bool(ask(device_type)) if ask else device_type != "mps"  # MPS's autocast came after the question
+    if hasattr(torch.amp, "is_autocast_available"):
+        return bool(torch.amp.is_autocast_available(device_type))
+    return device_type != "mps"  # a torch too old for that function has no autocast on MPS
 
 
 def _attention(*, flash: bool, xformers: bool) -> str:

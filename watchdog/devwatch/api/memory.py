@@ -1,6 +1,4 @@
-"""How much memory is left, and giving some back, with no vendor branch in the caller."""
-
-from __future__ import annotations
+"""Reads free memory and releases caches, with the same calls on every vendor's device."""
 
 import os
 import re
@@ -24,8 +22,8 @@ def free_memory(
 ) -> int:
     """The bytes that this process can still use on `device`, by default the current one.
 
-    `fraction` stands in for the env limit. With a torch.distributed `group`, every rank must call,
-    and each gets the least of all. `empty_cache` releases caches first.
+    `fraction` overrides the *_MEMORY_FRACTION variable. With a torch.distributed `group`, every rank
+    must call, and each gets the minimum over all ranks. `empty_cache` releases caches first.
     """
     device_type, index = _resolve(device)
     kind = _kind_of(device_type)
@@ -37,16 +35,16 @@ def free_memory(
     if empty_cache:
         _empty_cache()
     if kind == "host":
-        usable = int(_least_usable(fraction, Host().read(), read_cgroup()) * CPU_MARGIN / _ranks_here())
+        usable = int(_least_usable(fraction, Host().read(), read_cgroup()) * CPU_MARGIN / _local_ranks())
     elif kind == "mps":
         usable = _least_usable(fraction, Host().read())
     else:
         usable = _usable_on_gpu(kind, device_type, index, fraction)
-    return usable if group is None else _least_in(group, usable, device_type, index)
+    return usable if group is None else _min_over_ranks(group, usable, device_type, index)
 
 
 def empty_cache() -> int:
-    """Gives back freed host memory and each device's cache. Returns the bytes; 0 during a graph capture."""
+    """Releases freed host memory and each device's cache. Returns the bytes freed, or 0 during a graph capture."""
     return 0 if devices.capturing() else caches.release()
 
 
@@ -105,7 +103,7 @@ def _least_usable(fraction: float | None, *readings: Reading | None) -> int:
     return min(known)
 
 
-def _ranks_here() -> int:
+def _local_ranks() -> int:
     """How many processes share this machine's RAM."""
     for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"):
         if value := os.environ.get(name, "").strip():
@@ -115,12 +113,12 @@ def _ranks_here() -> int:
     return 1
 
 
-def _least_in(group: Any, usable: int, device_type: str, index: int | None) -> int:
+def _min_over_ranks(group: Any, usable: int, device_type: str, index: int | None) -> int:
     torch, distributed = import_module("torch"), import_module("torch.distributed")
-    carriers = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
-    carrier = "cpu" if "cpu" in carriers else carriers[0]  # NCCL moves only GPU tensors
-    if carrier == device_type != "cpu" and index is not None:
-        carrier = f"{carrier}:{index}"
-    least = torch.tensor([usable], dtype=torch.int64, device=carrier)  # a float would round it
+    supported = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    device = "cpu" if "cpu" in supported else supported[0]  # NCCL moves only GPU tensors
+    if device == device_type != "cpu" and index is not None:
+        device = f"{device}:{index}"
+    least = torch.tensor([usable], dtype=torch.int64, device=device)  # a float would round it
     distributed.all_reduce(least, op=distributed.ReduceOp.MIN, group=group)
     return int(least.item())

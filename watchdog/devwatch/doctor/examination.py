@@ -1,6 +1,4 @@
-"""Gathers the facts, and the problems among them, as one report that is ready for JSON."""
-
-from __future__ import annotations
+"""Builds doctor's report, ready for JSON: the facts about the machine and torch, and the problems found."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,12 +14,12 @@ from devwatch.sources.survey import read_every_pool
 
 GiB = 1 << 30
 SMALL_SHM = GiB  # a few workers' batches of images fill less than this
-RAM_CLASSES = {"small": 20 * GiB, "medium": 40 * GiB}  # the most that each class has
+RAM_CLASSES = {"small": 20 * GiB, "medium": 40 * GiB}  # each class's upper bound
 VRAM_CLASSES = {"small": 8 * GiB, "medium": 24 * GiB}
 
 
 def examine(python: Mapping[str, Any], environ: Mapping[str, str], root: Path = ROOT) -> dict[str, Any]:
-    """`python` is what the interpreter answered."""
+    """`python` is the result of `interpreter.ask`."""
     readings, absent = _read_sources(root)
     fractions, bad_limits = _read_limits(environ)
     seen = visibility.visible(readings, environ)
@@ -46,11 +44,11 @@ def examine(python: Mapping[str, Any], environ: Mapping[str, str], root: Path = 
 def size_class(size: int | None, classes: Mapping[str, int]) -> str:
     if size is None:
         return "unknown"
-    return next((name for name, most in classes.items() if size <= most), "large")
+    return next((name for name, bound in classes.items() if size <= bound), "large")
 
 
 def _read_sources(root: Path) -> tuple[list[Reading], dict[str, str]]:
-    """The readings, the host's first, and for each source that has none, why."""
+    """The readings, with the host's first, and why each missing kind of source is missing."""
     readings = read_every_pool(root)
     reasons = {"cgroup": "no cgroup limits this process's memory", "shm": "there is no /dev/shm with a size"}
     reasons |= {kind: b.why_absent(root) or "the driver lists no device" for kind, b in BACKENDS.items()}

@@ -1,7 +1,5 @@
 """Asks an interpreter about its torch, in a child process: importing torch can hang or crash."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import signal
@@ -12,11 +10,11 @@ from typing import Any
 
 from devwatch.errors import UserError
 
-PATIENCE_SECONDS = 120.0  # a first import from a network disk is slow
+TIMEOUT_SECONDS = 120.0  # a first import from a network disk is slow
 _PACKAGE_PARENT = Path(__file__).parents[2]
-_MARK = "devwatch-answer "  # libraries print too
+_MARK = "devwatch-answer "  # tells our lines from what libraries print
 
-# Any Python can parse this. It loads this devwatch without exposing the packages installed beside it.
+# Any Python can parse this. It imports this copy of devwatch without putting our site-packages on sys.path.
 _PROGRAM = f"""
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
@@ -31,30 +29,30 @@ else:
     spec = importlib.machinery.PathFinder.find_spec("devwatch", [sys.argv[1]])
     sys.modules["devwatch"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["devwatch"])
-    importlib.import_module("devwatch.doctor.inquiry").answer(send)
+    importlib.import_module("devwatch.doctor.torch_checks").collect(send)
 os._exit(0)
 """
 
 
 def ask(python: str) -> dict[str, Any]:
-    """What the inquiry found, with `error` if it did not finish."""
+    """The facts that `torch_checks` collected, with `error` if it did not finish."""
     executable = shutil.which(python)
     if executable is None:
         raise UserError(f"--python {python!r} is not a program; give the path of a Python interpreter")
-    output, trouble = _run(executable)
+    output, failure = _run(executable)
     facts: dict[str, Any] = {"executable": executable}
     for line in output.splitlines():
         if line.startswith(_MARK):
             facts |= json.loads(line.removeprefix(_MARK))
     if "version" not in facts:
         raise UserError(f"--python {python!r} did not answer as a Python interpreter does")
-    if trouble:
-        facts["error"] = f"Python {trouble} while it examined torch; check the driver, or reinstall torch"
+    if failure:
+        facts["error"] = f"Python {failure} while it examined torch; check the driver, or reinstall torch"
     return facts
 
 
 def _run(executable: str) -> tuple[str, str | None]:
-    """The child's output, and how it went wrong. A file, since a grandchild could hold a pipe open."""
+    """The child's output, and how it failed, if it did. A file is used because a grandchild could hold a pipe open."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             child = subprocess.Popen(
@@ -66,13 +64,13 @@ def _run(executable: str) -> tuple[str, str | None]:
         except OSError as error:
             raise UserError(f"cannot run --python {executable!r}: {error.strerror}") from None
         try:
-            trouble = _describe(child.wait(PATIENCE_SECONDS))
+            failure = _describe(child.wait(TIMEOUT_SECONDS))
         except subprocess.TimeoutExpired:
-            trouble = f"hung for {PATIENCE_SECONDS:g} s"
+            failure = f"hung for {TIMEOUT_SECONDS:g} s"
         finally:
             child.kill()
         output.seek(0)
-        return output.read(), trouble
+        return output.read(), failure
 
 
 def _describe(code: int) -> str | None:

@@ -1,6 +1,4 @@
-"""The report, for people."""
-
-from __future__ import annotations
+"""Renders doctor's report as text."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -63,10 +61,8 @@ def _sources(report: Mapping[str, Any]) -> Rows:
             None if reading["visible"] else "hidden by the environment",
             reading["reason"],
         ]
-        yield (
-            reading["source"],
-            "; ".join(filter(None, [f"total {total}, free {free}, usable {usable}", *remarks])),
-        )
+        sizes = f"total {total}, free {free}, usable {usable}"
+        yield reading["source"], "; ".join(filter(None, [sizes, *remarks]))
     for kind, reason in report["absent"].items():
         yield kind, f"none: {reason}"
 

@@ -1,9 +1,7 @@
-"""The questions for torch. This runs in a child process, on the examined Python (3.10 or later).
+"""Collects facts about torch. It runs in a child process, on the Python being checked (3.10 or later).
 
-Each answer is sent as soon as it is known, so that a crash in one import loses only the rest.
+Each fact is sent as soon as it is known, so that a crash in one import loses only the rest.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Callable
@@ -19,7 +17,7 @@ LAST_UNUSABLE_BITSANDBYTES = "0.48.2.dev0"  # on ROCm
 ROCM_ONLY_BLOCK_SIZE = 128  # published 4-bit models use CUDA's 64
 
 
-def answer(send: Callable[..., None]) -> None:
+def collect(send: Callable[..., None]) -> None:
     try:
         found = detect()
         send(**asdict(found))
@@ -54,7 +52,7 @@ def _bitsandbytes() -> dict[str, Any]:
     except metadata.PackageNotFoundError:
         return {"version": None, "usable": False, "prequantized": None, "problem": None}
     facts = {"version": version, "usable": False, "prequantized": None}
-    if _order(version) <= _order(LAST_UNUSABLE_BITSANDBYTES):
+    if _version_key(version) <= _version_key(LAST_UNUSABLE_BITSANDBYTES):
         return facts | {"problem": f"bitsandbytes {version} is too old for ROCm; upgrade it"}
     try:
         block_size = import_module("bitsandbytes.nn").Params4bit().blocksize
@@ -68,7 +66,7 @@ def _bitsandbytes() -> dict[str, Any]:
     return facts | {"usable": True, "prequantized": loads, "problem": None if loads else problem}
 
 
-def _order(version: str) -> tuple[tuple[int, ...], float]:
+def _version_key(version: str) -> tuple[tuple[int, ...], float]:
     """A sort key in which 1.2.dev0 < 1.2.dev1 < 1.2."""
     public = version.partition("+")[0]
     release = re.split(r"\.?[^\d.]", public)[0]

@@ -1,10 +1,10 @@
-"""The questions for torch, asked of the real one with pretend GPUs."""
+"""The checks of torch, run on the real one with pretend GPUs."""
 
 import sys
 
 import pytest
 
-from devwatch.doctor.inquiry import answer
+from devwatch.doctor.torch_checks import collect
 from tests.stand_ins import torch_gpus
 from tests.stand_ins.torch_gpus import Gpu
 from tests.support import GiB, write
@@ -12,7 +12,7 @@ from tests.support import GiB, write
 
 def ask():
     facts = {}
-    answer(lambda **more: facts.update(more))
+    collect(lambda **more: facts.update(more))
     return facts
 
 
