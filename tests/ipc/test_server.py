@@ -117,10 +117,10 @@ def test_an_answer_longer_than_the_socket_holds_arrives_whole():
         assert len(protocol.decode(line.result())["jobs"]) == 2 << 20
 
 
-def test_an_allowance_grants_its_burst_and_no_more():
+def test_a_token_bucket_grants_its_burst_and_no_more():
     async def granted():
-        allowance = TokenBucket(per_second=0.001, most=5)
-        return sum(allowance.take() for _ in range(50))
+        bucket = TokenBucket(per_second=0.001, most=5)
+        return sum(bucket.take() for _ in range(50))
 
     assert anyio.run(granted) == 5
 

@@ -1,4 +1,4 @@
-"""Which process a peer may speak for: itself or, as `exec`, a child of its own that runs as the same user."""
+"""Which process a peer may register as a job: itself or, for `exec`, its own child with the same user."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ import psutil
 from devwatch.ipc.peers import Peer
 from devwatch.sources.kernel_files import read_optional
 
-_MOST_CHILDREN = 64
+_MAX_CHILDREN = 64
 _INNERMOST_PID = re.compile(rb"\nNSpid:[\t\d]*\t(\d+)\n")
 
 
@@ -23,8 +23,8 @@ def spoken_for(peer: Peer) -> psutil.Process | None:
 
 
 def _job_pid(peer: Peer) -> int:
-    """In a container, `exec` knows its job by another PID than we do."""
-    children = read_optional(f"/proc/{peer.pid}/task/{peer.pid}/children").split()[:_MOST_CHILDREN]
+    """The job's PID in our namespace. An `exec` in a container sends the PID that the job has in there."""
+    children = read_optional(f"/proc/{peer.pid}/task/{peer.pid}/children").split()[:_MAX_CHILDREN]
     for child in map(int, children):
         inner = _INNERMOST_PID.search(read_optional(f"/proc/{child}/status"))
         if inner and int(inner[1]) == peer.hello.job_pid:

@@ -16,7 +16,7 @@ _BACKLOG = 256
 
 @contextlib.contextmanager
 def private_socket() -> Iterator[tuple[socket.socket, str]]:
-    """A socket with a name of its own, for one `exec`."""
+    """A socket with a random name, for one `exec`. Yields it and its address."""
     name = f"devwatch-{os.urandom(12).hex()}"
     address = f"@{name}" if sys.platform == "linux" else f"/tmp/{name}.sock"
     with socket.socket(socket.AF_UNIX) as listener:
@@ -31,7 +31,7 @@ def private_socket() -> Iterator[tuple[socket.socket, str]]:
 
 @contextlib.contextmanager
 def daemon_socket(path: Path) -> Iterator[socket.socket]:
-    """Binding would replace a live daemon's socket, so a lock beside it comes first."""
+    """Takes a lock file first, so that it never replaces the socket of a daemon that is still running."""
     with contextlib.ExitStack() as stack:
         try:
             with _umask(0o022):
@@ -57,7 +57,7 @@ def daemon_socket(path: Path) -> Iterator[socket.socket]:
 
 @contextlib.contextmanager
 def _umask(mask: int) -> Iterator[None]:
-    """Unlike a chmod afterwards, this follows no link that someone has put in the file's place."""
+    """Used instead of a later chmod, which would follow a symlink that someone had put in the file's place."""
     earlier = os.umask(mask)
     try:
         yield

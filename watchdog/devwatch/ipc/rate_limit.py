@@ -4,7 +4,7 @@ import anyio
 
 
 class TokenBucket:
-    """Refills at `per_second`, up to `most`. What is overspent is a debt."""
+    """Gains `per_second` tokens a second, up to `most`. `spend` can take the balance below zero."""
 
     def __init__(self, per_second: float, most: float) -> None:
         self._per_second, self._most = per_second, most
@@ -18,12 +18,12 @@ class TokenBucket:
         return self._left
 
     def take(self) -> bool:
-        """Spends one, if there is one."""
+        """Takes one token if there is one, and says whether it did."""
         granted = self.left >= 1
         self._left -= granted
         return granted
 
     async def spend(self, amount: float) -> None:
-        """Waits until any debt is paid off. Even within a burst, other tasks get their turn."""
+        """Takes the tokens, and waits until the balance is no longer negative. It always yields to other tasks."""
         self._left = self.left - amount
         await anyio.sleep(max(0.0, -self._left) / self._per_second)

@@ -1,6 +1,6 @@
 """Accepts connections on the supervisor's Unix socket and hands each peer to the registry.
 
-Every limit is counted for each user apart, so that one user's flood costs the others nothing.
+Every limit is counted per user, so that a flood from one user does not affect the others.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ from devwatch.ipc.peers import Channel, Hello, Peer, Report, read_rate_limit
 from devwatch.ipc.rate_limit import TokenBucket
 
 CONNECTIONS_PER_USER = 256
-MOST_CONNECTIONS = 768  # leaves room under the usual limit of 1,024 descriptors
-# Past this many in all, a user gets only a few, so that it takes many users to shut anyone out.
+MAX_CONNECTIONS = 768  # leaves room under the usual limit of 1,024 descriptors
+# Past SHARED_CONNECTIONS in all, each user gets only a few, so that it takes many users to shut anyone out.
 SHARED_CONNECTIONS, RESERVED_PER_USER = 512, 16
 USER_CONNECTIONS_PER_SECOND, USER_CONNECTION_BURST = 20, 512
-TURN_SECONDS, REFUSALS_PER_TURN = 0.005, 16  # a turn admits one at most
-HELLO_SECONDS = 5.0
-COMPLAINT_SECONDS = 60.0
-MOST_USERS_REMEMBERED = 1024
+ACCEPT_INTERVAL, REFUSALS_PER_INTERVAL = 0.005, 16  # at limit one connection is accepted in each interval
+HELLO_TIMEOUT = 5.0
+REFUSAL_LOG_INTERVAL = 60.0
+MAX_QUOTAS = 1024  # beyond this, the quotas of users with no connection are dropped
 
 OnRefusal = Callable[[int, int, str], None]  # PID, user, why
 
@@ -45,7 +45,7 @@ class UserQuota:
         default_factory=lambda: TokenBucket(USER_CONNECTIONS_PER_SECOND, USER_CONNECTION_BURST)
     )
     reading: TokenBucket = field(default_factory=read_rate_limit)
-    complaining: TokenBucket = field(default_factory=lambda: TokenBucket(1 / COMPLAINT_SECONDS, 1))
+    logging: TokenBucket = field(default_factory=lambda: TokenBucket(1 / REFUSAL_LOG_INTERVAL, 1))
 
 
 class ConnectionLimiter:
@@ -54,16 +54,16 @@ class ConnectionLimiter:
         self._connections = 0
 
     def acquire(self, uid: int) -> str | None:
-        """Why not. Otherwise the connection is counted, until `release`."""
-        if len(self.quotas) > MOST_USERS_REMEMBERED:
-            self.quotas = {user: account for user, account in self.quotas.items() if account.connections}
-        account = self.quotas[uid] = self.quotas.get(uid) or UserQuota()
-        most = CONNECTIONS_PER_USER if self._connections < SHARED_CONNECTIONS else RESERVED_PER_USER
-        if account.connections >= most or self._connections >= MOST_CONNECTIONS:
+        """Returns the reason for refusing a connection, or None after counting it until `release`."""
+        if len(self.quotas) > MAX_QUOTAS:
+            self.quotas = {user: quota for user, quota in self.quotas.items() if quota.connections}
+        quota = self.quotas[uid] = self.quotas.get(uid) or UserQuota()
+        limit = CONNECTIONS_PER_USER if self._connections < SHARED_CONNECTIONS else RESERVED_PER_USER
+        if quota.connections >= limit or self._connections >= MAX_CONNECTIONS:
             return "too many connections"
-        if not account.connecting.take():
+        if not quota.connecting.take():
             return "it connects too often"
-        account.connections += 1
+        quota.connections += 1
         self._connections += 1
         return None
 
@@ -77,14 +77,16 @@ async def serve(
 ) -> None:
     limiter = ConnectionLimiter()
 
-    def complain(pid: int, uid: int, why: str) -> None:
-        if limiter.quotas[uid].complaining.take():
+    def log_refusal(pid: int, uid: int, why: str) -> None:
+        if limiter.quotas[uid].logging.take():
             on_refusal(pid, uid, why)
 
-    async def attend(connection: socket.socket, pid: int, uid: int) -> None:
+    async def handle(connection: socket.socket, pid: int, uid: int) -> None:
         with connection:
-            if why := await _converse(Channel(connection, limiter.quotas[uid].reading), pid, uid, registry):
-                complain(pid, uid, why)
+            if why := await _read_messages(
+                Channel(connection, limiter.quotas[uid].reading), pid, uid, registry
+            ):
+                log_refusal(pid, uid, why)
         limiter.release(uid)
 
     listener.setblocking(False)
@@ -92,23 +94,23 @@ async def serve(
         while True:
             await anyio.wait_readable(listener)
             with contextlib.suppress(OSError):
-                for _ in range(REFUSALS_PER_TURN):
+                for _ in range(REFUSALS_PER_INTERVAL):
                     connection, _address = listener.accept()
                     connection.setblocking(False)
                     pid, uid = protocol.peer_credentials(connection)
                     if (why := limiter.acquire(uid)) is None:
-                        tasks.start_soon(attend, connection, pid, uid)
+                        tasks.start_soon(handle, connection, pid, uid)
                         break
                     connection.close()
-                    complain(pid, uid, why)
-            await anyio.sleep(TURN_SECONDS)
+                    log_refusal(pid, uid, why)
+            await anyio.sleep(ACCEPT_INTERVAL)
 
 
-async def _converse(channel: Channel, pid: int, uid: int, registry: PeerHandler) -> str | None:
-    """Returns why the peer was turned away, if it was. Garbage ends only its own connection."""
+async def _read_messages(channel: Channel, pid: int, uid: int, registry: PeerHandler) -> str | None:
+    """Returns why the peer was refused, if it was. An invalid message closes only this connection."""
     try:
         async with contextlib.aclosing(channel.messages()) as messages:
-            with anyio.fail_after(HELLO_SECONDS):
+            with anyio.fail_after(HELLO_TIMEOUT):
                 hello = msgspec.convert(await anext(messages, None), Hello)
             peer = Peer(channel, pid, uid, hello)
             if not await registry.admit(peer):

@@ -1,4 +1,4 @@
-"""The environment through which `exec` reaches into its job."""
+"""The environment variables that start the agent in `exec`'s job and pass it its settings."""
 
 import os
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
-"""An idle shell in our process group and cgroup, which reports the signals that it gets.
+"""Tells whether a signal was sent to our whole process group or cgroup, or to devwatch alone.
 
-Nobody signals it by name or PID, so whatever it gets was sent to the whole group.
+An idle shell runs in both and prints the number of each signal that it gets. Nobody signals it by name or
+PID, so any signal that it gets was sent to the whole group.
 """
 
 import contextlib
@@ -11,22 +12,26 @@ from collections.abc import Iterable
 
 SHELL = "/bin/sh"
 SPREAD_SECONDS = 0.05  # systemd signals the main process first, and then the rest
-ANSWER_SECONDS = 2.0
-MEMORY_SECONDS = 2.0  # a signal that reached it alone must not hide one that reaches us later
+ECHO_TIMEOUT = 2.0
+EXPIRY_SECONDS = (
+    2.0  # a signal that reached only the shell expires, so that it cannot match a later one of ours
+)
 
-# It echoes each line that it reads, after the traps that were due. Once we are gone, the echo ends it.
+# The shell runs any pending traps before it echoes a line. Once we have exited, the echo fails and ends it.
 _SCRIPT = 'for n; do trap "echo $n" "$n"; done; while read -r line; echo "$line"; do line=; done'
 
 
 class GroupSignalDetector:
     def __init__(self, signals: Iterable[int]) -> None:
         self._seen: list[tuple[int, float]] = []
-        self._asked = self._answered = 0
-        self._news = threading.Condition()
+        self._lines_sent = self._lines_echoed = 0
+        self._changed = threading.Condition()
         self._shell: subprocess.Popen[bytes] | None = None
-        with contextlib.suppress(OSError):  # without it, a group's signal arrives twice; none is lost
+        with contextlib.suppress(
+            OSError
+        ):  # with no shell, the job gets a group's signal twice but misses none
             self._shell = subprocess.Popen(
-                [SHELL, "-c", _SCRIPT, "witness", *(str(int(number)) for number in signals)],
+                [SHELL, "-c", _SCRIPT, "sh", *(str(int(number)) for number in signals)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -35,16 +40,16 @@ class GroupSignalDetector:
                 env={"LC_ALL": "C"},
             )
             threading.Thread(
-                target=self._listen, args=(self._shell.stdout,), name="devwatch-witness", daemon=True
+                target=self._listen, args=(self._shell.stdout,), name="devwatch-group-signals", daemon=True
             ).start()
 
     def also_got(self, number: int, when: float) -> bool:
-        """Whether it got the signal that we got at `when`. Each of its signals answers for one of ours."""
+        """Whether the shell also got the signal that we got at `when`. Each of its signals matches only once."""
         time.sleep(max(0, when + SPREAD_SECONDS - time.monotonic()))
-        with self._news:
+        with self._changed:
             self._catch_up()
-            self._seen = [(seen, at) for seen, at in self._seen if at > when - MEMORY_SECONDS]
-            match = next((sighting for sighting in self._seen if sighting[0] == number), None)
+            self._seen = [(seen, at) for seen, at in self._seen if at > when - EXPIRY_SECONDS]
+            match = next((seen for seen in self._seen if seen[0] == number), None)
             if match:
                 self._seen.remove(match)
         return match is not None
@@ -55,18 +60,18 @@ class GroupSignalDetector:
             self._shell.wait()
 
     def _catch_up(self) -> None:
-        """On a busy machine it may not have run since the signal, so silence proves nothing. An answer does."""
+        """Waits for the shell to echo a line, since on a busy machine it may not have run its traps yet."""
         if self._shell and self._shell.stdin:
             with contextlib.suppress(OSError):
                 self._shell.stdin.write(b"?\n")
-                self._asked += 1
-                self._news.wait_for(lambda: self._answered >= self._asked, ANSWER_SECONDS)
+                self._lines_sent += 1
+                self._changed.wait_for(lambda: self._lines_echoed >= self._lines_sent, ECHO_TIMEOUT)
 
     def _listen(self, lines: Iterable[bytes]) -> None:
         for line in map(bytes.strip, lines):
-            with self._news:
+            with self._changed:
                 if line.isdigit():
                     self._seen.append((int(line), time.monotonic()))
-                elif line:  # a read that a signal cut short echoes an empty one
-                    self._answered += 1
-                    self._news.notify()
+                elif line:  # the shell echoes an empty line when a signal interrupts its read
+                    self._lines_echoed += 1
+                    self._changed.notify()

@@ -2,7 +2,7 @@
 
 A signal to the wrapper alone (`kill PID`, `docker stop`) must be forwarded. One to the whole process group or
 cgroup (Ctrl-C, systemd, Slurm) has reached the job already, and a second would interrupt its clean-up.
-Nothing in a signal tells the two apart, so a witness does, which gets only the second kind.
+The signal itself does not say which kind it is, so GroupSignalDetector is asked.
 """
 
 import contextlib
@@ -28,11 +28,11 @@ class SignalRelay:
         self._received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
         self._detector: GroupSignalDetector | None = None
         for number in RELAYED:
-            if signal.getsignal(number) != signal.SIG_IGN:  # what nohup ignores, the job inherits ignored
+            if signal.getsignal(number) != signal.SIG_IGN:  # the job must inherit nohup's ignored signals
                 signal.signal(number, self._receive)
 
     def start(self, job: subprocess.Popen[bytes]) -> None:
-        """Signals that came before the job are passed on now."""
+        """Call this for each job that is started. Signals that arrived before the first one are forwarded now."""
         first, self.job = self.job is None, job
         if first:
             self._detector = GroupSignalDetector(RELAYED)

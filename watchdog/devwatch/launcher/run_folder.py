@@ -15,7 +15,7 @@ _LOCK, _FINISHED = ".lock", ".finished"
 
 
 class RunFolder:
-    """AllocatorStats the first folder of this run's name that nobody holds and no finished run has used."""
+    """Takes the first of NAME, NAME-2, NAME-3... that is not locked and that no finished run has used."""
 
     def __init__(self, output_dir: Path, argv: Sequence[str], environ: Mapping[str, str]) -> None:
         self._output_dir = output_dir.absolute()
@@ -26,7 +26,7 @@ class RunFolder:
                 break
 
     def release(self, *, finished: bool) -> None:
-        """Leaves nothing if there is nothing to keep. A finished run is not resumed by the next one."""
+        """Unlocks the folder, and removes it if it is empty. A finished run is marked, so that none resumes it."""
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()
             if finished and any(self.path.iterdir()):
@@ -47,7 +47,7 @@ class RunFolder:
             os.close(self._descriptor)
             return False
         except OSError:
-            pass  # Lustre is often mounted without locks; the name alone must do there
+            pass  # Lustre is often mounted without locks; there, rely on the name being unique
         return True
 
 
