@@ -42,7 +42,7 @@ def find_cause(evidence: Evidence) -> Cause:
     if failure == "device_oom" or (reading and reading.is_device):
         return _on_device(evidence)
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):
-        return Cause("shm_full", evidence.rise(evidence.used_in))
+        return Cause("shm_full", evidence.rise(evidence.pool_use_in))
     if reading is None or reading.kind == "shm":
         return Cause("unknown")
     is_short = signs.is_tight(reading) and (evidence.ends_abruptly or failure == "memory_error")
@@ -54,14 +54,15 @@ def find_cause(evidence: Evidence) -> Cause:
     was_killed = evidence.died_of(signal.SIGKILL) or failure == "killed_worker"
     if was_killed and is_roomy and evidence.end and evidence.end.counter:
         return Cause("outside_kill")
-    return Cause("unknown", None if is_roomy else evidence.rise(evidence.use_in))
+    return Cause("unknown", None if is_roomy else evidence.rise(evidence.job_use_in))
 
 
 def allocator_figures(evidence: Evidence) -> tuple[int, int] | None:
     """Bytes in live tensors, and bytes reserved with none in them."""
     if (failure := evidence.failure) and failure.allocated is not None and failure.cached is not None:
         return failure.allocated, failure.cached
-    job, reading = evidence.job_in(evidence.run_up[-1]) if evidence.run_up else None, evidence.reading
+    reading = evidence.reading
+    job = evidence.job_in(evidence.run_up[-1]) if reading else None
     if job and reading and (reserved := job.reserved.get(reading.pool)):
         cached = min(reserved, job.cached.get(reading.pool, 0))
         return reserved - cached, cached
@@ -91,30 +92,30 @@ def _neighbour(evidence: Evidence, reading: Reading) -> Cause | None:
     """A rising pool is blamed on whoever took most of the rise, and a steady one on whoever holds most of it."""
     if reading.kind == "job" or (evidence.firing and evidence.firing.job):
         return None
-    rise = evidence.rise(evidence.used_in)
+    rise = evidence.rise(evidence.pool_use_in)
     if evidence.job is None:
         return Cause("neighbour", rise)
-    if evidence.use is None:
+    if evidence.job_use is None:
         return None
     if rise is None or rise.shape == "steady":
         # Sampling can miss a jump that ends in the kernel's kill, so then a small share proves nothing.
-        is_small = evidence.use < (reading.used or 0) / 2 and (
-            signs.is_tight(reading) or not evidence.was_oom_killed
+        is_share_reliable = signs.is_tight(reading) or not evidence.was_oom_killed
+        return (
+            Cause("neighbour") if is_share_reliable and evidence.job_use < (reading.used or 0) / 2 else None
         )
-        return Cause("neighbour") if is_small else None
-    taken = evidence.use - (evidence.use_in(evidence.during(rise)[0]) or 0)
+    taken = evidence.job_use - (evidence.job_use_in(evidence.during(rise)[0]) or 0)
     return Cause("neighbour", rise) if taken < rise.amount / 2 else None
 
 
 def _within_one_step(evidence: Evidence) -> Rise | None:
     """A rise of a few seconds within one training step is a jump, since one large tensor takes that long to fill."""
-    rise = growth.rise_of(evidence.series(evidence.use_in), min_climb_seconds=MAX_FILL_SECONDS)
+    rise = growth.rise_of(evidence.series(evidence.job_use_in), min_climb_seconds=MAX_FILL_SECONDS)
     counts = {evidence.steps_in(entry) for entry in evidence.during(rise)}
     return rise if rise.shape == "jump" and 0 not in counts and len(counts) < 3 else None
 
 
 def _own_growth(evidence: Evidence) -> Cause:
-    if (rise := evidence.rise(evidence.use_in)) is None:
+    if (rise := evidence.rise(evidence.job_use_in)) is None:
         return Cause("unknown")
     if rise.shape == "climb":
         rise = _within_one_step(evidence) or rise
@@ -122,10 +123,9 @@ def _own_growth(evidence: Evidence) -> Cause:
     suspect = find_suspect(evidence.censuses, on_device=on_device)
     # An agent reports once a second, so two different step counts may both predate a jump, but three cannot.
     kept_stepping = len({evidence.steps_in(entry) for entry in evidence.during(rise)}) >= 3
-    if (suspect and suspect.grew_over_steps and rise.shape != "climb") or (
-        rise.shape == "jump" and kept_stepping and rise.seconds > growth.MIN_CLIMB_SECONDS * 3
-    ):
-        rise = growth.climb_of(evidence.series(evidence.use_in))
+    is_slow_jump = rise.shape == "jump" and kept_stepping and rise.seconds > growth.MIN_CLIMB_SECONDS * 3
+    if is_slow_jump or (suspect and suspect.grew_over_steps and rise.shape != "climb"):
+        rise = growth.climb_of(evidence.series(evidence.job_use_in))
     if rise.shape == "steady":
         return Cause("unknown" if evidence.was_oom_killed else "tight_fit", rise)
     if not on_device and evidence.largest_growth(rise)[0] == "worker":

@@ -33,6 +33,7 @@ class Evidence:
         self.job = self.job_in(self._samples[-1]) if self._samples else None
         self.end = next((end for end in record.all(ExitEntry) if end.job == self.job_id), None)
         self.events = self._own_events(pool)
+        self.firings = [e for e in self.events if e.event == "rule_fired" and "pool" in e.fields]
         errors = [event for event in self.events if event.event == "job_error"]
         self.failure = MemoryFailure.of(errors[0].fields) if errors else None
         self.was_oom_killed = self.end is not None and signs.was_oom_killed(self.end)
@@ -64,21 +65,24 @@ class Evidence:
     def job_in(self, entry: SampleEntry) -> Job | None:
         return next((job for job in entry.sample.jobs if job.id == self.job_id), None)
 
-    def reading_in(self, entry: SampleEntry) -> Reading | None:
-        return next((r for r in entry.sample.readings if r.pool == self.pool and r.used is not None), None)
+    # These three are about the incident's pool, unless `pool` names another.
 
-    def use_in(self, entry: SampleEntry) -> int | None:
-        return job.use.get(self.pool or "") if (job := self.job_in(entry)) else None
+    def reading_in(self, entry: SampleEntry, pool: str | None = None) -> Reading | None:
+        pool = pool or self.pool
+        return next((r for r in entry.sample.readings if r.pool == pool and r.used is not None), None)
 
-    def used_in(self, entry: SampleEntry) -> int | None:
-        return reading.used if (reading := self.reading_in(entry)) else None
+    def job_use_in(self, entry: SampleEntry, pool: str | None = None) -> int | None:
+        return job.use.get(pool or self.pool or "") if (job := self.job_in(entry)) else None
+
+    def pool_use_in(self, entry: SampleEntry, pool: str | None = None) -> int | None:
+        return reading.used if (reading := self.reading_in(entry, pool)) else None
 
     @cached_property
     def run_up(self) -> list[SampleEntry]:
         """The samples from the first optimizer step, if known, to the pool's peak just before the incident."""
         known = [s for s in self._samples if s.time <= self.time and self.reading_in(s)]
         last = [s for s in known if known[-1].time - s.time <= signs.LAST_SECONDS]
-        peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.used_in(s) or 0)[-1:]
+        peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.pool_use_in(s) or 0)[-1:]
         before = [s for s in known if s.time <= peak[0].time]
         stepping = [s for s in before if self.steps_in(s)]
         return stepping if len(stepping) >= 3 else before
@@ -88,8 +92,8 @@ class Evidence:
         return self.reading_in(self.run_up[-1]) if self.run_up else None
 
     @property
-    def use(self) -> int | None:
-        return self.use_in(self.run_up[-1]) if self.run_up else None
+    def job_use(self) -> int | None:
+        return self.job_use_in(self.run_up[-1]) if self.run_up else None
 
     def series(self, size_in: Callable[[SampleEntry], int | None]) -> list[growth.Point]:
         return [(entry.time, size) for entry in self.run_up if (size := size_in(entry)) is not None]
@@ -109,7 +113,7 @@ class Evidence:
         return [(role, pid, size) for role, sizes in held.items() for pid, size in sizes.items()]
 
     def role_of(self, pid: int, sampled_role: str) -> str:
-        """The process tree has the last word, since a process may be sampled before its role is known."""
+        """Prefers the role in the process tree, since a process may be sampled before its role is known."""
         return self.processes[pid].role if pid in self.processes else sampled_role
 
     def largest_growth(self, rise: Rise) -> tuple[str, int | None]:
@@ -158,10 +162,9 @@ class Evidence:
         return own
 
     def _decisive_firing(self) -> EventEntry | None:
-        firings = [event for event in self.events if event.event == "rule_fired" and "pool" in event.fields]
         rules = [str(action.get("rule")) for action in self.completed("stop", "kill")]
-        ending = [firing for firing in firings if rules and firing.fields.get("rule") == rules[0]]
-        return next(reversed(ending or firings), None)
+        ending = [firing for firing in self.firings if rules and firing.fields.get("rule") == rules[0]]
+        return next(reversed(ending or self.firings), None)
 
     def _died_suspiciously(self) -> bool:
         if self.failure or self.was_oom_killed or self.died_of(signal.SIGKILL) or self.died_of(signal.SIGBUS):

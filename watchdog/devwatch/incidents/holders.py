@@ -34,17 +34,15 @@ class Suspect(NamedTuple):
         )
         where = f"`{holder.name}` in {holder.scope.replace('() in ', '(), ')}"
         contents = f"{holder.now.count:,} {noun}, {format_bytes(holder.now.size)}"
-        example = f"{holder.dtype} {holder.shape} on {holder.device}" + ", graph kept" * self.keeps_graph
+        layout = f"{holder.dtype} {holder.shape} on {holder.device}" + ", graph kept" * self.keeps_graph
         if since is None:
-            return (
-                f"{where} is the largest holder: {contents} ({example}); there was time for only one census"
-            )
+            return f"{where} is the largest holder: {contents} ({layout}); there was time for only one census"
         steps = self.census.step - since.step
         span = f"in {steps:,} steps" if steps > 1 else f"in {since.seconds:.1f} s"
         if not grown.count and self.keeps_graph:
-            return f"{where} has a graph that grew by {grown.nodes:,} nodes {span} ({example})"
+            return f"{where} has a graph that grew by {grown.nodes:,} nodes {span} ({layout})"
         held = f"{holder.now.count:,}" if self.keeps_graph else format_bytes(holder.now.size)
-        return f"{where} gained {grown.count:,} {noun} {span} and holds {held} ({example})"
+        return f"{where} gained {grown.count:,} {noun} {span} and holds {held} ({layout})"
 
 
 def find_suspect(censuses: list[CensusEntry], *, on_device: bool) -> Suspect | None:

@@ -65,10 +65,10 @@ def pool_owner(reading: Reading) -> str:
     return f"{reading.source} ({reading.name})" if reading.name else pool_name(reading)
 
 
-def more_room(reading: Reading) -> str:
-    if reading.kind == "cgroup":
+def more_room(reading: Reading | None) -> str:
+    if reading and reading.kind == "cgroup":
         return _cgroup_owner(reading)[1]
-    return "raise --limit" if reading.kind == "job" else "give it more memory"
+    return "raise --limit" if reading and reading.kind == "job" else "give it more memory"
 
 
 def rate(bytes_per_second: float) -> str:

@@ -45,18 +45,13 @@ class Plots:
 
     def _pool(self, reading: Reading, span: tuple[float, float], height: int = 280) -> Chart:
         evidence, pool, total = self._evidence, reading.pool, reading.total or 0
-
-        def used_in(entry: SampleEntry) -> int | None:
-            return next((r.used for r in entry.sample.readings if r.pool == pool), None)
-
-        def use_in(entry: SampleEntry) -> int | None:
-            return job.use.get(pool) if (job := evidence.job_in(entry)) else None
-
-        used = self._series(used_in, span)
+        used = self._series(lambda entry: evidence.pool_use_in(entry, pool), span)
         chart = Chart(phrases.pool_owner(reading), span, max([total, *(size for _, size in used)]), height)
         if reading.kind != "job":
             chart.add_area("others", "all use", used)
-        chart.add_area("job", evidence.name, self._series(use_in, span))
+        chart.add_area(
+            "job", evidence.name, self._series(lambda entry: evidence.job_use_in(entry, pool), span)
+        )
         chart.add_level("limit", f"limit, {format_bytes(total)}", total)
         if pool == evidence.pool:
             self._add_thresholds(chart, reading)
@@ -75,9 +70,7 @@ class Plots:
 
     def _add_forecasts(self, chart: Chart, pool: str) -> None:
         """Draws the growth that was forecast each time a rule fired."""
-        firings = [
-            e for e in self._evidence.events if e.event == "rule_fired" and e.fields.get("pool") == pool
-        ]
+        firings = [firing for firing in self._evidence.firings if firing.fields["pool"] == pool]
         for firing in firings[-MAX_FORECASTS:]:
             time = firing.time - self._start
             match firing.fields:

@@ -8,7 +8,7 @@ from devwatch.config.schema import Config
 from devwatch.config.writing import as_tables
 
 REDACTED = "..."
-MIN_SECRET, MAX_TEXT = 6, 1000
+MIN_SECRET_LENGTH, MAX_TEXT_LENGTH = 6, 1000
 _SECRET_NAME = re.compile(
     r"(?i)token(?!s|iz)|secret|passw|credential|auth(?!or)|webhook|(?:api|\b|_)key(?:\b|_)"
 )
@@ -17,13 +17,13 @@ _URL = re.compile(r"(://)\S+")
 
 def secrets_in(environ: Mapping[str, str]) -> list[str]:
     found = (value for name, value in environ.items() if _SECRET_NAME.search(name))
-    return sorted((value for value in found if len(value) >= MIN_SECRET), key=len, reverse=True)
+    return sorted((value for value in found if len(value) >= MIN_SECRET_LENGTH), key=len, reverse=True)
 
 
 def redact_text(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, REDACTED)
-    return _URL.sub(rf"\1{REDACTED}", text[:MAX_TEXT])
+    return _URL.sub(rf"\1{REDACTED}", text[:MAX_TEXT_LENGTH])
 
 
 def redact_command(argv: Sequence[str], secrets: Sequence[str]) -> str:

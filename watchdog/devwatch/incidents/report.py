@@ -80,7 +80,9 @@ def _last_config(record: Record) -> Config | None:
 
 
 def _text_plot(evidence: Evidence) -> Iterator[str]:
-    points = [(s.time, used) for s in evidence.record.samples if (used := evidence.used_in(s)) is not None]
+    points = [
+        (s.time, used) for s in evidence.record.samples if (used := evidence.pool_use_in(s)) is not None
+    ]
     if evidence.reading and (total := evidence.reading.total) and points[-1][0] > points[0][0]:
         start, length = points[0][0], points[-1][0] - points[0][0]
         peaks: dict[int, int] = {}

@@ -17,7 +17,7 @@ from devwatch.incidents.record import Record
 from devwatch.model import Reading
 from devwatch.text import format_bytes, format_seconds, signal_name
 
-MAX_DETAIL = 200
+MAX_ERROR_LENGTH = 200
 _BRIEF_FACTS = ("grew", "held by", "neighbour", "tried", "checkpoint")
 
 
@@ -33,10 +33,8 @@ class Verdict:
         return [f"devwatch: {self.summary}", *(f"  {label:<12}{text}" for label, text in self.facts.items())]
 
     def in_one_line(self) -> str:
-        facts = [
-            f"{label.capitalize()}: {self.facts[label]}." for label in _BRIEF_FACTS if label in self.facts
-        ]
-        return " ".join([self.summary, *facts])
+        labels = [label for label in _BRIEF_FACTS if label in self.facts]
+        return " ".join([self.summary, *(f"{label.capitalize()}: {self.facts[label]}." for label in labels)])
 
 
 def judge(record: Record, job: str | None = None, pool: str | None = None) -> Verdict:
@@ -48,7 +46,7 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
     kind: Kind = "kernel_oom_kill" if evidence.was_oom_killed else cause.kind
     facts = {
         "pool": evidence.reading and _pool(evidence, evidence.reading),
-        "error": evidence.failure and evidence.failure.headline[:MAX_DETAIL],
+        "error": evidence.failure and evidence.failure.headline[:MAX_ERROR_LENGTH],
         "allocator": _allocator(evidence),
         "neighbour": _neighbour(evidence, cause.rise) if cause.kind == "neighbour" else None,
         "grew": _growth(evidence, cause),
@@ -62,15 +60,12 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
 
 
 def _summary(evidence: Evidence, cause: Cause) -> str:
-    pool = (
-        phrases.pool_name(evidence.reading)
-        if evidence.reading
-        else "the GPU"
-        if evidence.failure
-        else "memory"
-    )
     if evidence.failure and evidence.failure.kind == "shm":
         pool = "/dev/shm"
+    elif evidence.reading:
+        pool = phrases.pool_name(evidence.reading)
+    else:
+        pool = "the GPU" if evidence.failure else "memory"
     finding = phrases.FINDINGS[cause.kind].format(job=evidence.name, pool=pool)
     if evidence.job is None and cause.kind == "neighbour":
         finding = f"Room was short in {pool}, and no job was shown to be the cause"
@@ -99,8 +94,8 @@ def _how_it_ended(evidence: Evidence, pool: str) -> str | None:
 def _pool(evidence: Evidence, reading: Reading) -> str:
     used, total = format_bytes(reading.used or 0), format_bytes(reading.total or 0)
     text = f"{phrases.pool_owner(reading)}: {used} of {total} used"
-    if reading.kind != "job" and evidence.use is not None:
-        text += f", {format_bytes(evidence.use)} by {evidence.name}"
+    if reading.kind != "job" and evidence.job_use is not None:
+        text += f", {format_bytes(evidence.job_use)} by {evidence.name}"
     job = evidence.job_in(evidence.run_up[-1])
     fractions = {**evidence.run_up[-1].sample.fractions, **(job.fractions if job else {})}
     if fraction := limits.fraction_for(reading.kind, fractions):
@@ -116,11 +111,9 @@ def _allocator(evidence: Evidence) -> str | None:
 
 
 def _neighbour(evidence: Evidence, rise: Rise | None) -> str:
-    others = ((evidence.reading and evidence.reading.used) or 0) - (evidence.use or 0)
+    others = ((evidence.reading and evidence.reading.used) or 0) - (evidence.job_use or 0)
     to_explain = rise.amount if rise else others
-    named = [
-        action for action in evidence.finished_actions() if isinstance(action.get("consumer_bytes"), int)
-    ]
+    named = [a for a in evidence.finished_actions() if isinstance(a.get("consumer_bytes"), int)]
     # Ignore a small consumer: a search made just after the real one died finds an unrelated process.
     found = max(named, key=lambda action: action["consumer_bytes"], default=None)
     if found and found["consumer_bytes"] >= to_explain / 4:
@@ -192,9 +185,8 @@ def _checkpoint(evidence: Evidence) -> str | None:
 def _last_save(evidence: Evidence) -> dict[str, Any]:
     """Under `exec`, a checkpoint from before a restart counts too."""
     saves = evidence.record.events("checkpoint_saved")
-    own = [
-        save.fields for save in saves if evidence.record.header.command == "exec" or save in evidence.events
-    ]
+    is_exec = evidence.record.header.command == "exec"
+    own = [save.fields for save in saves if is_exec or save in evidence.events]
     return own[-1] if own else {}
 
 
@@ -204,11 +196,10 @@ def _advice(evidence: Evidence, cause: Cause) -> str:
         key = "leak with no holder"
     elif cause.kind == "unknown" and (evidence.was_oom_killed or evidence.failure):
         key = "unseen jump" if evidence.was_oom_killed else "unexplained error"
-    room = phrases.more_room(evidence.reading) if evidence.reading else "give it more memory"
+    room = phrases.more_room(evidence.reading)
     advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
-    is_unfinished = evidence.ends_abruptly or (
-        evidence.end is not None and (evidence.end.stopped or evidence.end.status)
-    )
+    end = evidence.end
+    is_unfinished = evidence.ends_abruptly or (end is not None and (end.stopped or end.status))
     if is_unfinished and not evidence.was_restarted and _last_save(evidence).get("path"):
         advice += "; to go on, call `devwatch.resume()` in the script and give `exec --resume CHECKPOINT`"
     return advice
