@@ -25,7 +25,7 @@ def collect(send: Callable[..., None]) -> None:
         if found.system == "rocm":
             send(bitsandbytes=_bitsandbytes())
         send(free_memory=_free_memory(found))
-    except Exception as error:  # noqa: BLE001 - whatever is wrong with this torch is the finding
+    except Exception as error:  # noqa: BLE001 - any error from this torch belongs in the report
         send(error=f"{type(error).__name__}: {error}")
 
 

@@ -21,7 +21,7 @@ MAX_CONNECTIONS = 768  # leaves room under the usual limit of 1,024 descriptors
 # Past SHARED_CONNECTIONS in all, each user gets only a few, so that it takes many users to shut anyone out.
 SHARED_CONNECTIONS, RESERVED_PER_USER = 512, 16
 USER_CONNECTIONS_PER_SECOND, USER_CONNECTION_BURST = 20, 512
-ACCEPT_INTERVAL, REFUSALS_PER_INTERVAL = 0.005, 16  # at limit one connection is accepted in each interval
+ACCEPT_INTERVAL, REFUSALS_PER_INTERVAL = 0.005, 16  # at most one connection is accepted in each interval
 HELLO_TIMEOUT = 5.0
 REFUSAL_LOG_INTERVAL = 60.0
 MAX_QUOTAS = 1024  # beyond this, the quotas of users with no connection are dropped
@@ -83,9 +83,8 @@ async def serve(
 
     async def handle(connection: socket.socket, pid: int, uid: int) -> None:
         with connection:
-            if why := await _read_messages(
-                Channel(connection, limiter.quotas[uid].reading), pid, uid, registry
-            ):
+            channel = Channel(connection, limiter.quotas[uid].reading)
+            if why := await _read_messages(channel, pid, uid, registry):
                 log_refusal(pid, uid, why)
         limiter.release(uid)
 

@@ -13,9 +13,8 @@ from collections.abc import Iterable
 SHELL = "/bin/sh"
 SPREAD_SECONDS = 0.05  # systemd signals the main process first, and then the rest
 ECHO_TIMEOUT = 2.0
-EXPIRY_SECONDS = (
-    2.0  # a signal that reached only the shell expires, so that it cannot match a later one of ours
-)
+# A signal that reached only the shell expires, so that it cannot match one that we get later.
+EXPIRY_SECONDS = 2.0
 
 # The shell runs any pending traps before it echoes a line. Once we have exited, the echo fails and ends it.
 _SCRIPT = 'for n; do trap "echo $n" "$n"; done; while read -r line; echo "$line"; do line=; done'
@@ -27,9 +26,8 @@ class GroupSignalDetector:
         self._lines_sent = self._lines_echoed = 0
         self._changed = threading.Condition()
         self._shell: subprocess.Popen[bytes] | None = None
-        with contextlib.suppress(
-            OSError
-        ):  # with no shell, the job gets a group's signal twice but misses none
+        # If there is no shell, the job gets a group's signal twice, but misses none.
+        with contextlib.suppress(OSError):
             self._shell = subprocess.Popen(
                 [SHELL, "-c", _SCRIPT, "sh", *(str(int(number)) for number in signals)],
                 stdin=subprocess.PIPE,
@@ -49,7 +47,7 @@ class GroupSignalDetector:
         with self._changed:
             self._catch_up()
             self._seen = [(seen, at) for seen, at in self._seen if at > when - EXPIRY_SECONDS]
-            match = next((seen for seen in self._seen if seen[0] == number), None)
+            match = next((entry for entry in self._seen if entry[0] == number), None)
             if match:
                 self._seen.remove(match)
         return match is not None
