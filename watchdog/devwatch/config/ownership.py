@@ -1,40 +1,40 @@
-"""A config chooses whom to kill and what to run, so root takes none that another user could have written."""
+"""A config says what to kill and what to run, so root refuses one that another user could have written."""
 
 import os
 import stat
 from pathlib import Path
 
-from devwatch.config.paths import way_to
+from devwatch.config.paths import traversed_paths
 from devwatch.errors import UserError
 
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def refuse_if_others_can_write(path: Path, opened: os.stat_result) -> None:
-    """`opened` describes the file as it was opened, which no later rename can change."""
+    """`opened` is the fstat of the open file, so renaming another file over the path cannot fool the check."""
     if os.geteuid() != 0 or stat.S_ISCHR(opened.st_mode):
         return
-    places = [(path, opened)]
+    entries = [(path, opened)]
     if stat.S_ISREG(opened.st_mode):  # a pipe, as from <(...), is in no folder
-        places += [(place, place.lstat()) for place in way_to(path.absolute())]
-    for place, status in places:
-        if fault := _fault(place, status):
-            subject = "it" if place == path else str(place)
-            raise UserError(f"{path}: root takes no config that others can write, and {subject} {fault}")
+        entries += [(entry, entry.lstat()) for entry in traversed_paths(path.absolute())]
+    for entry, status in entries:
+        if problem := _problem(entry, status):
+            subject = "it" if entry == path else str(entry)
+            raise UserError(f"{path}: root takes no config that others can write, and {subject} {problem}")
 
 
-def _fault(place: Path, status: os.stat_result) -> str | None:
-    if str(status.st_uid) not in ("0", os.environ.get("SUDO_UID")):  # who ran sudo is not another
+def _problem(entry: Path, status: os.stat_result) -> str | None:
+    if str(status.st_uid) not in ("0", os.environ.get("SUDO_UID")):  # the user who ran sudo is trusted
         return (
             f"belongs to user {status.st_uid}; fix it with `chown root`, or move the config to /etc/devwatch"
         )
     if stat.S_ISLNK(status.st_mode) or not status.st_mode & _OTHERS_WRITE:
         return None
-    if stat.S_ISDIR(status.st_mode) and (status.st_mode & stat.S_ISVTX or _is_config_map(place)):
+    if stat.S_ISDIR(status.st_mode) and (status.st_mode & stat.S_ISVTX or _is_config_map(entry)):
         return None  # in a sticky folder such as /tmp, only its owner can replace a file
     return f"has mode {stat.S_IMODE(status.st_mode):o}; fix it with `chmod go-w`"
 
 
 def _is_config_map(folder: Path) -> bool:
-    """Kubernetes gives such a volume mode 777, and mounts it read-only."""
+    """Kubernetes gives a ConfigMap or Secret volume mode 777, but mounts it read-only."""
     return bool(os.statvfs(folder).f_flag & os.ST_RDONLY) and (folder / "..data").is_symlink()

@@ -1,21 +1,21 @@
-"""Following a path as the kernel does."""
+"""Resolves a path one component at a time, as the kernel does."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-_MOST_LINKS = 40  # as in the kernel
+_MAX_SYMLINKS = 40  # as in the kernel
 
 
-def way_to(path: Path) -> Iterator[Path]:
+def traversed_paths(path: Path) -> Iterator[Path]:
     """Every folder and link that the kernel passes through to reach the file."""
-    here, ahead, links = Path("/"), list(path.parts), 0
-    while ahead and links <= _MOST_LINKS:
-        step = ahead.pop(0)
-        place = here.parent if step == ".." else here / step
-        yield place
-        if not place.is_symlink():
-            here = place
-        elif place.is_relative_to("/proc") and place.parent.name == "fd":
-            return  # /dev/stdin: the file was opened for us, and may have no name
+    current, remaining, links = Path("/"), list(path.parts), 0
+    while remaining and links <= _MAX_SYMLINKS:
+        step = remaining.pop(0)
+        candidate = current.parent if step == ".." else current / step
+        yield candidate
+        if not candidate.is_symlink():
+            current = candidate
+        elif candidate.is_relative_to("/proc") and candidate.parent.name == "fd":
+            return  # a descriptor such as /dev/stdin, whose file may have no name
         else:
-            ahead[:0], links = place.readlink().parts, links + 1
+            remaining[:0], links = candidate.readlink().parts, links + 1
