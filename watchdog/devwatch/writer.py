@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-MOST_WAITING = 2000
+MAX_WAITING = 2000
 STDERR = 2
 
 
 class Writer(Generic[T]):
-    """Past MOST_WAITING unwritten items, new ones are dropped and counted."""
+    """Past MAX_WAITING unwritten items, new ones are dropped and counted."""
 
     def __init__(self, write: Callable[[T], None], report_dropped: Callable[[int], T]) -> None:
         self._write, self._report_dropped = write, report_dropped
@@ -25,7 +25,7 @@ class Writer(Generic[T]):
         threading.Thread(target=self._write_forever, name="devwatch-writer", daemon=True).start()
 
     def put(self, item: T) -> None:
-        if self._waiting.qsize() >= MOST_WAITING:
+        if self._waiting.qsize() >= MAX_WAITING:
             self._dropped += 1
             return
         if self._dropped:
@@ -34,14 +34,14 @@ class Writer(Generic[T]):
         self._waiting.put(item)
 
     def flush(self, seconds: float) -> None:
-        """Waits for what was put so far. Not at all while an earlier flush is still stuck."""
+        """Waits until the queued items are written. Returns at once if an earlier flush is still pending."""
         if self._flushed.is_set():
             self._flushed = threading.Event()
             self._waiting.put(self._flushed)
             self._flushed.wait(seconds)
 
     def drain(self, seconds: float) -> None:
-        """Waits for what was put so far, whatever became of earlier flushes."""
+        """Waits until the queued items are written, even if an earlier flush is still pending."""
         self._waiting.put(drained := threading.Event())
         drained.wait(seconds)
 
@@ -51,8 +51,8 @@ class Writer(Generic[T]):
             if isinstance(item, threading.Event):
                 item.set()
                 continue
-            # A closed pipe or a full disk must not end the watch.
-            with contextlib.suppress(OSError, ValueError):
+            # One failed write, such as to a full disk, must not end this thread.
+            with contextlib.suppress(Exception):
                 self._write(item)
 
 
