@@ -4,13 +4,13 @@ import contextlib
 import socket
 
 import pytest
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from devwatch.config import loading
 from devwatch.errors import UserError
 from devwatch.model import Job, Reading, Sample
 from devwatch.outputs import scraping
+from devwatch.outputs.collector import Collector
 from devwatch.outputs.metrics import Metrics
 from devwatch.policy import engine
 from tests.support import GiB, wait_until, write
@@ -29,10 +29,11 @@ def parse(text):
 def scrape_after(*samples):
     config, state = loading.load(None), {}
     metrics = Metrics(config)
+    collector = Collector(metrics)
     for sample in samples:
         state, _ = engine.step(state, config, sample)
         metrics.observe(config, sample, state, 0.002)
-    return parse(generate_latest(metrics).decode())
+    return parse(collector.render().decode())
 
 
 def listening(port):
@@ -47,6 +48,20 @@ def test_a_falling_pool_has_its_time_left():
     assert values["pool_time_left_seconds", "host", "host"] == pytest.approx(60, rel=0.1)
     assert values["loop_lag_seconds_bucket", "0.001"] == 0
     assert values["loop_lag_seconds_bucket", "0.005"] == 31
+
+
+def test_there_are_no_created_series():
+    assert not [name for name, *_ in scrape_after() if name.endswith("_created")]
+
+
+def test_the_library_is_imported_only_once_metrics_are_turned_on(devwatch, tmp_path):
+    path = always(tmp_path, '["log"]')
+    daemon = devwatch("run", "--config", path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    daemon.wait_for("action_finished")
+    assert "prometheus_client" not in daemon.stderr
+    write(path, listening(free_port()))
+    daemon.wait_for("metrics_listening")
+    assert "prometheus_client" in daemon.stderr
 
 
 def test_an_unknown_figure_is_absent_and_not_zero():
@@ -120,9 +135,9 @@ def test_idle_and_garbage_clients_keep_no_scraper_out(devwatch, tmp_path):
     with contextlib.ExitStack() as stack:
         clients = [
             stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
-            for _ in range(scraping.MOST_CLIENTS + 8)
+            for _ in range(scraping.MAX_CLIENTS + 8)
         ]
-        clients[-1].sendall(b"\xff" * 2 * scraping.MOST_REQUEST_BYTES)
+        clients[-1].sendall(b"\xff" * 2 * scraping.MAX_REQUEST_BYTES)
         assert is_cut_off(clients[-1])
         assert is_cut_off(clients[0])
         assert parse(fetch(port))["source_up", "host", "host"] == 1

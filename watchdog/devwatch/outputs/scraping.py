@@ -1,7 +1,7 @@
 """Serves /metrics.
 
-prometheus_client's own server gives every client a thread, for as long as it likes. This port is open to all
-of a node's users, so here the clients, their time and their rate are bounded.
+prometheus_client's own server gives each client a thread, with no timeout and no rate limit. Any user of the
+machine can reach this port, so this one limits the number of clients, their time and their rate.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ from devwatch.model import Emit
 from devwatch.outputs.metrics import Metrics
 from devwatch.threads import off_loop
 
-MOST_CLIENTS = 32  # the oldest gives way, so idle connections cannot keep a scraper out
-CLIENT_SECONDS = 5.0
-MOST_REQUEST_BYTES = 8192
+MAX_CLIENTS = 32  # past this the oldest is closed, so idle connections cannot lock a scraper out
+CLIENT_TIMEOUT_SECONDS = 5.0
+MAX_REQUEST_BYTES = 8192
 REQUESTS_PER_SECOND = 20
 RETRY_SECONDS = 5.0
 _HEAD = "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n"
@@ -31,7 +31,8 @@ class MetricsServer:
         self._address: ListenAddress | None = None
         self._serving = anyio.CancelScope()
         self._clients: list[anyio.CancelScope] = []
-        self._pace = anyio.Lock()
+        self._rate_limit = anyio.Lock()
+        self._render: Callable[[], bytes] | None = None
         self.follow(config)
 
     def follow(self, config: Config) -> None:
@@ -46,40 +47,40 @@ class MetricsServer:
                 await (self._serve(self._address) if self._address else anyio.sleep_forever())
 
     async def _serve(self, address: ListenAddress) -> None:
-        """A port that is taken is no reason to leave the jobs unguarded."""
-        library = await off_loop(lambda: import_module("prometheus_client"))
-        complained = False
+        """Retries for as long as the port cannot be opened, and logs the first failure."""
+        # prometheus_client takes 3 MiB, so it is imported only when metrics are turned on.
+        module = await off_loop(lambda: import_module("devwatch.outputs.collector"))
+        render = self._render = self._render or module.Collector(self._metrics).render
+        reported = False
         while True:
             try:
                 async with await _bind(address) as listener:
                     self._emit("metrics_listening", address=str(address))
-                    await listener.serve(
-                        lambda client: self._attend(client, lambda: library.generate_latest(self._metrics))
-                    )
-            except* (OSError, UnicodeError) as errors:  # a host name that cannot be encoded raises the second
-                if not complained:
-                    complained, detail = True, str(errors.exceptions[0])
+                    await listener.serve(lambda client: self._handle(client, render))
+            except* (OSError, UnicodeError) as errors:  # UnicodeError: an invalid host name
+                if not reported:
+                    reported, detail = True, str(errors.exceptions[0])
                     self._emit("metrics_unavailable", "error", address=str(address), detail=detail)
             await anyio.sleep(RETRY_SECONDS)
 
-    async def _attend(self, client: SocketStream, render: Callable[[], bytes]) -> None:
-        if len(self._clients) >= MOST_CLIENTS:
+    async def _handle(self, client: SocketStream, render: Callable[[], bytes]) -> None:
+        if len(self._clients) >= MAX_CLIENTS:
             self._clients.pop(0).cancel()
         async with client:
-            with anyio.move_on_after(CLIENT_SECONDS) as visit:
-                self._clients.append(visit)
+            with anyio.move_on_after(CLIENT_TIMEOUT_SECONDS) as scope:
+                self._clients.append(scope)
                 with contextlib.suppress(anyio.BrokenResourceError, anyio.EndOfStream):
-                    await self._answer(client, render)
+                    await self._respond(client, render)
             with contextlib.suppress(ValueError):
-                self._clients.remove(visit)
+                self._clients.remove(scope)
 
-    async def _answer(self, client: SocketStream, render: Callable[[], bytes]) -> None:
+    async def _respond(self, client: SocketStream, render: Callable[[], bytes]) -> None:
         request = b""
         while b"\r\n\r\n" not in request:
-            if len(request) >= MOST_REQUEST_BYTES:
+            if len(request) >= MAX_REQUEST_BYTES:
                 return
-            request += await client.receive(MOST_REQUEST_BYTES)
-        async with self._pace:
+            request += await client.receive(MAX_REQUEST_BYTES)
+        async with self._rate_limit:
             await anyio.sleep(1 / REQUESTS_PER_SECOND)
         found = request.startswith((b"GET /metrics ", b"GET /metrics?"))
         status, body = ("200 OK", render()) if found else ("404 Not Found", b"Try GET /metrics\n")
@@ -88,5 +89,5 @@ class MetricsServer:
 
 async def _bind(address: ListenAddress) -> Listener[SocketStream]:
     return await anyio.create_tcp_listener(
-        local_host=address.host, local_port=address.port, backlog=MOST_CLIENTS
+        local_host=address.host, local_port=address.port, backlog=MAX_CLIENTS
     )
