@@ -87,6 +87,18 @@ def test_a_signal_is_named_in_any_usual_way(spelling):
         ('[[job]]\ncommand = "python ("', "job 1: command: 'python (' is not a regular expression"),
         ('[[job]]\ncommand = "train\\.py"', "'single quotes'"),
         ("a = " + "[" * 4000, "nested too deeply"),
+        ("".join(f"k{n}{'.a' * 4000} = 1\n" for n in range(120)), "line 1 has a key of over 16 parts"),
+        ("\n[interval" + ' . "a"' * 1000 + "]", "line 2 has a key of over 16 parts"),
+        ("interval = { b = 1, a" + ".'a'" * 2000 + " = 1 }", "line 1 has a key of over 16 parts"),
+        (
+            "interval = " + "{ a.a.a.a.a.a.a.a.a.a = " * 150 + "1" + "}" * 150,
+            "interval: is nested too deeply",
+        ),
+        (f"[[job]]\nuser = 0x{'f' * 8000}", "job: has a number that is too large"),
+        (f"[[job]]\ncommand = '{'(' * 3000}a{')' * 3000}'", "command: the pattern is nested too deeply"),
+        (f"[[job]]\ncommand = '{'([)]' * 100}{')' * 100}'", "command: the pattern is nested too deeply"),
+        ("[[job]]\ncommand = '''(?x)" + "(#)\n" * 1000 + ")" * 1000 + "'''", "not a regular expression"),
+        ("[[job]]\ncommand = '''" + "a\n" * 5000 + "'''", "command: the pattern has over 8192"),
         ("a" + ".a" * 100_000 + " = 1", "a line of over"),
         ("interval = 2".encode("utf-16"), "save the file as UTF-8"),
     ],
@@ -96,6 +108,11 @@ def test_a_mistake_names_the_file_the_place_and_the_fix(text, complaint):
     with pytest.raises(UserError, match=r"^watch\.toml: ") as raised:
         parse(text)
     assert complaint in str(raised.value)
+
+
+@pytest.mark.parametrize("pattern", ["a." * 100, "(a)|" * 100, r"\(" * 100, "[(]" * 100], ids=lambda p: p[:4])
+def test_a_long_flat_pattern_is_not_taken_for_nesting(pattern):
+    assert parse(f"[[job]]\ncommand = '{pattern}'").jobs[0].command == pattern
 
 
 def test_an_endless_file_is_refused():

@@ -81,6 +81,8 @@ def test_a_broken_emptied_or_missing_file_leaves_the_last_good_config(devwatch, 
         "is not valid TOML": "[[rule",
         "is empty": "",
         "did you mean": "intervall = 2",
+        "has a key of over": "interval" + ".a" * 4000 + " = 1",
+        "pattern is nested too deeply": f"[[job]]\ncommand = '{'(' * 3000}{')' * 3000}'",
         "cannot be read": None,
     }
     for count, (complaint, text) in enumerate(breakages.items(), 1):

@@ -1,6 +1,7 @@
 """From a file's bytes to the effective config: the defaults, then the file, then environment and flags."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -9,14 +10,20 @@ from typing import Any
 
 from devwatch.config import tables
 from devwatch.config.addresses import hide_urls
+from devwatch.config.ownership import refuse_if_others_can_write
 from devwatch.config.schema import Config, Rule
 from devwatch.errors import UserError, located
 from devwatch.text import suggest
 
 DEFAULT_FILE = Path(__file__).with_name("watch.toml")
 MAX_BYTES = 1 << 20
-MAX_LINE_LENGTH = 8192  # tomllib is quadratic in the length of a dotted key
+MAX_LINE_LENGTH = 8192
 MAX_TABLES = 1000
+MAX_DEPTH = 16  # a valid config needs 6
+
+# tomllib's time and memory are quadratic in the parts of a dotted key, so a long one is refused before parsing.
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\]|\\.)*+"|'[^']*+')"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:\s*+{_KEY_PART}\s*+\.){{{MAX_DEPTH}}}")
 
 
 def load(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -26,9 +33,7 @@ def load(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Confi
 def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if path != DEFAULT_FILE:  # which is as much ours as the code is
-                from devwatch.config.ownership import refuse_if_others_can_write  # most runs have no file
-
+            if path != DEFAULT_FILE:  # the defaults are installed with the code, and trusted like it
                 refuse_if_others_can_write(path, os.fstat(file.fileno()))
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
@@ -66,11 +71,14 @@ def _document(content: bytes) -> dict[str, Any]:
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+        number = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {number} is not UTF-8; save the file as UTF-8") from None
     lines = text.split("\n")
-    if max(map(len, lines)) > MAX_LINE_LENGTH:
-        raise ValueError(f"has a line of over {MAX_LINE_LENGTH} characters")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(f"has a line of over {MAX_LINE_LENGTH} characters (line {number})")
+        if _DEEP_KEY.search(line):
+            raise ValueError(f"is nested too deeply: line {number} has a key of over {MAX_DEPTH} parts")
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -80,11 +88,24 @@ def _document(content: bytes) -> dict[str, Any]:
     for key, value in document.items():
         if isinstance(value, list) and len(value) > MAX_TABLES:
             raise ValueError(f"{key}: there are over {MAX_TABLES}")
+        with located(f"{key:.60}"):
+            _check_limits(value)
     return document
 
 
-def _show_line(lines: list[str], complaint: str) -> str:
-    _, found, place = complaint.rpartition("(at line ")
+def _check_limits(value: object, depth: int = 1) -> None:
+    """Refuses the values that Python could not compare, or quote in an error message."""
+    if depth > MAX_DEPTH:
+        raise ValueError("is nested too deeply")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("has a number that is too large")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_limits(item, depth + 1)
+
+
+def _show_line(lines: list[str], message: str) -> str:
+    _, found, place = message.rpartition("(at line ")
     whole = lines[int(place.partition(",")[0]) - 1] if found else lines[-1]
     line = whole.strip()
     if "\r" in line:
@@ -118,6 +139,6 @@ def _merge_rules(built_in: list[dict[str, Any]], own: list[dict[str, Any]]) -> l
                 hint = suggest(name, (rule["name"] for rule in built_in))
                 raise ValueError(f'a new rule needs "watch", and no default rule has this name; {hint}')
         seen.add(name)
-        # Whoever overrides a rule expects it to act at its threshold, unless they say otherwise.
+        # An overridden rule stops the job at its threshold, unless the file sets postpone_stop itself.
         rules[name] = rules.get(name, {}) | {"postpone_stop": False} | rule
     return [rule for rule in rules.values() if rule.get("enabled", True)]

@@ -1,5 +1,6 @@
 """Config values that TOML has no type for. Each has `parse`, which raises ValueError, and `to_toml`."""
 
+import itertools
 import re
 import signal
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from devwatch.text import suggest
 
 DEVICE_KINDS = ("cuda", "rocm", "xpu", "mps")
 SOURCES = ("host", "cgroup", "shm", "job", "gpu", *DEVICE_KINDS)
+MAX_PATTERN_LENGTH = 8192  # compiling can take quadratic time
+MAX_PATTERN_DEPTH = 50  # compiling recurses, and must also succeed later, from a deeper stack
 
 
 class _OneOrMore:
@@ -43,7 +46,7 @@ class _OneOrMore:
 
 
 class Threshold(_OneOrMore):
-    """A threshold: sizes or shares of the pool, each of which must be passed."""
+    """One or more sizes or percentages of the pool. It is crossed when all of them are."""
 
     @staticmethod
     def _parse_item(item: object) -> Amount:
@@ -101,11 +104,23 @@ class Pattern(str):
     def parse(cls, value: object) -> Self:
         if not isinstance(value, str) or not value.strip():
             raise ValueError("expected a regular expression, in quotes")
+        if len(value) > MAX_PATTERN_LENGTH:
+            raise ValueError(f"the pattern has over {MAX_PATTERN_LENGTH} characters")
+        if _group_depth(value) > MAX_PATTERN_DEPTH:
+            raise ValueError(
+                f"the pattern is nested too deeply: over {MAX_PATTERN_DEPTH} levels of parentheses"
+            )
         try:
             re.compile(value)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"{value!r:.60} is not a regular expression: {error}") from None
         return cls(value)
 
     def to_toml(self) -> str:
         return str(self)
+
+
+def _group_depth(pattern: str) -> int:
+    """How deeply the parentheses nest, leaving out escaped ones and those in a character class."""
+    tokens = re.findall(r"\\.|\[(?:\\.|[^\]\\])*+\]?|[()]", pattern)
+    return max(itertools.accumulate((token == "(") - (token == ")") for token in tokens), default=0)
