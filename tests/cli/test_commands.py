@@ -68,3 +68,10 @@ def test_service_install_points_the_unit_at_this_installation_and_keeps_a_config
     assert cli("service", "install", "--root", tmp_path).returncode == 0
     assert f'ExecStart="{sys.executable}"' in (tmp_path / "etc/systemd/system/devwatch.service").read_text()
     assert config.read_text() == "interval = 7"
+
+
+def test_config_show_prints_utf_8_in_any_locale(devwatch, tmp_path):
+    (tmp_path / "watch.toml").write_bytes('[[job]]\nuser = "Zoë"'.encode())
+    shown = devwatch("config", "show", "watch.toml", env={"PYTHONIOENCODING": "ascii"})
+    assert shown.wait() == 0
+    assert '"Zoë"' in shown.stdout

@@ -1,5 +1,7 @@
 """devwatch config check|show|init"""
 
+import io
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,6 +16,8 @@ def main(arguments: Namespace) -> int:
         return 0
     loaded = settings.resolve({"config": arguments.file or arguments.config})
     if arguments.verb == "show":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # TOML is UTF-8 in every locale
         print(writing.as_toml(loaded.config), end="")
     elif loaded.path is None:
         raise UserError("name the file to check, as in `devwatch config check watch.toml`")
