@@ -1,9 +1,10 @@
-"""Putting numbers and other people's words in front of a person."""
+"""Formats sizes, times and untrusted text for display."""
 
 from __future__ import annotations
 
 import signal
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 _SIZES = frozenset(
     {"total", "free", "used", "usable", "limit", "bytes", "reclaimable", "allocated", "reserved"}
@@ -30,14 +31,12 @@ def format_seconds(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on, so that a process's name cannot move the cursor or fake a line."""
+    """Escapes control characters, so that a process's name cannot move the cursor or fake a line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The second half of an error about a misspelt word."""
-    from difflib import get_close_matches  # slow to load, and needed only after a mistake
-
+    """A hint for an error about a misspelt word: the closest valid word, or else all of them."""
     spellings = {choice.lower(): choice for choice in valid}
     if nearest := get_close_matches(word[:100].lower(), spellings, n=1):
         return f'did you mean "{spellings[nearest[0]]}"?'

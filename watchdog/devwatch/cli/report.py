@@ -13,8 +13,8 @@ from devwatch.text import printable
 
 
 def main(arguments: Namespace) -> int:
-    place = arguments.directory or options.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
-    path = record.find(Path(place))
+    directory = arguments.directory or options.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
+    path = record.find(Path(directory))
     incident = record.load(path)
     with record.blamed_for_nonsense(path):
         content = report.as_text(incident) if arguments.text else report.as_page(incident)
@@ -25,7 +25,7 @@ def main(arguments: Namespace) -> int:
     if output.exists() and output.samefile(path):
         raise UserError(f"--output: {output} is the record itself")
     try:
-        with open(output, "w", encoding="utf-8", opener=_privately) as file:
+        with open(output, "w", encoding="utf-8", opener=_open_private) as file:
             print(content, file=file)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}; give --output FILE") from None
@@ -33,5 +33,5 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _privately(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)

@@ -25,12 +25,12 @@ def main(arguments: Namespace) -> int:
 
 
 def _install(unit: str, root: Path, *, for_user: bool) -> None:
-    settings = (
+    config_dir = (
         Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") if for_user else Path("/etc")
     )
-    settings = root / str(settings.absolute()).lstrip("/")
-    unit_file = settings / "systemd" / ("user" if for_user else "system") / "devwatch.service"
-    config_file = settings / "devwatch/watch.toml"
+    config_dir = root / str(config_dir.absolute()).lstrip("/")
+    unit_file = config_dir / "systemd" / ("user" if for_user else "system") / "devwatch.service"
+    config_file = config_dir / "devwatch/watch.toml"
     os.umask(os.umask(0) | 0o022)  # the daemon would refuse a config in a folder that others can write
     try:
         unit_file.parent.mkdir(parents=True, exist_ok=True)

@@ -23,11 +23,11 @@ def main(arguments: Namespace) -> int:
     if arguments.root and not (root / "proc").is_dir() and not (root / "sys").is_dir():
         raise UserError(f"--root: {root} has no proc or sys folder")
     fractions = limits.read_fractions(os.environ)
-    board = None if arguments.root else ask_daemon()
+    from_daemon = None if arguments.root else ask_daemon()
     status = {
         "readings": [reading_view(reading, fractions) for reading in read_every_pool(root)],
-        "daemon": board is not None,
-        **{key: (board or {}).get(key, nothing) for key, nothing in _WITHOUT_DAEMON.items()},
+        "daemon": from_daemon is not None,
+        **{key: (from_daemon or {}).get(key, default) for key, default in _WITHOUT_DAEMON.items()},
     }
     print(json.dumps(status, indent=2) if arguments.json else _as_text(status))
     return 0

@@ -25,14 +25,14 @@ from devwatch.supervisor.observer import Observer
 from devwatch.threads import off_loop
 
 SHORTEST_INTERVAL = 0.2  # the daemon limits how often one user may ask
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_EXIT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ALL_LINES = 10_000
 
 
 def main(arguments: Namespace) -> int:
     config, fractions = configuration.resolve(vars(arguments)).config, limits.read_fractions(os.environ)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a job's name may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="replace")  # a job's name may not fit the terminal's encoding
     console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False)
     once = arguments.once or not sys.stdout.isatty() or console.is_dumb_terminal
     anyio.run(_print_once if once else _show_live, console, config, fractions)
@@ -40,32 +40,32 @@ def main(arguments: Namespace) -> int:
 
 
 class _Frames:
-    """From the daemon while one answers, else from our own sampling."""
+    """Makes frames from the daemon's status while a daemon answers, and otherwise from local sampling."""
 
     def __init__(
         self, tasks: TaskGroup, console: Console, config: Config, fractions: Mapping[str, float]
     ) -> None:
         self._tasks, self._console, self._config, self._fractions = tasks, console, config, fractions
         self._top = Top(unicode=not console.options.ascii_only)
-        self._own: tuple[Observer, anyio.CancelScope] | None = None
+        self._local: tuple[Observer, anyio.CancelScope] | None = None
 
     async def next(self, height: int) -> RenderableType:
-        board = await off_loop(ask_daemon)
-        if board is None:
-            board, origin = await self._look(), "no daemon: only watching"
+        status = await off_loop(ask_daemon)
+        if status is None:
+            status, origin = await self._sample_locally(), "no daemon: only watching"
         else:
-            origin = "daemon, dry run" if board["dry_run"] else "daemon"
-            if self._own:
-                self._own[1].cancel()
-                self._own = None
-        self._top.record(board["readings"])
-        return self._top.frame(board, origin, self._console.width, height)
+            origin = "daemon, dry run" if status["dry_run"] else "daemon"
+            if self._local:
+                self._local[1].cancel()
+                self._local = None
+        self._top.record(status["readings"])
+        return self._top.frame(status, origin, self._console.width, height)
 
-    async def _look(self) -> dict[str, Any]:
-        if self._own is None:
+    async def _sample_locally(self) -> dict[str, Any]:
+        if self._local is None:
             observer = Observer(self._config, self._fractions)
-            self._own = observer, await self._tasks.start(observer.run)
-        return self._own[0].view()
+            self._local = observer, await self._tasks.start(observer.run)
+        return self._local[0].view()
 
 
 @contextlib.asynccontextmanager
@@ -82,7 +82,7 @@ async def _print_once(console: Console, config: Config, fractions: Mapping[str, 
 
 
 async def _show_live(console: Console, config: Config, fractions: Mapping[str, float]) -> None:
-    with anyio.open_signal_receiver(*_ENDINGS, signal.SIGTSTP, signal.SIGWINCH) as signals:
+    with anyio.open_signal_receiver(*_EXIT_SIGNALS, signal.SIGTSTP, signal.SIGWINCH) as signals:
         async with _frames(console, config, fractions) as frames:
             while True:
                 with _whole_screen(console) as live:
@@ -94,7 +94,7 @@ async def _show_live(console: Console, config: Config, fractions: Mapping[str, f
                         number = await _next_signal(signals, max(config.interval, SHORTEST_INTERVAL))
                 if number != signal.SIGTSTP:
                     break
-                os.kill(os.getpid(), signal.SIGSTOP)  # now that the shell has its terminal back
+                os.kill(os.getpid(), signal.SIGSTOP)  # suspend only after restoring the terminal
 
 
 async def _next_signal(signals: AsyncIterator[signal.Signals], seconds: float) -> int | None:

@@ -1,4 +1,4 @@
-"""Config values that point at the network. Each has `parse`, which raises ValueError, and `to_toml`."""
+"""Network addresses in the config. Each has `parse`, which raises ValueError, and `to_toml`."""
 
 import re
 from typing import Self
@@ -58,6 +58,6 @@ class SecretUrl:
         return hash(self._url)
 
 
-def hide_urls(complaint: str) -> str:
-    """A complaint about a config quotes it, and a misplaced URL is still a secret."""
-    return re.sub(rf"({_SCHEME})[^\s'\"]+", rf"\1{HIDDEN}", complaint)
+def hide_urls(message: str) -> str:
+    """Hides the URLs in an error message, which may quote a secret URL from the config."""
+    return re.sub(rf"({_SCHEME})[^\s'\"]+", rf"\1{HIDDEN}", message)

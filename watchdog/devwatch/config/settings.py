@@ -1,4 +1,4 @@
-"""Everything that `run` and `exec` are told at their start. Flags beat the environment, which beats the file."""
+"""The start-up settings of `run` and `exec`. Flags override the environment, which overrides the file."""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ class Settings(NamedTuple):
     config: Config
     path: Path | None = None
     content: bytes = b""  # the file as it was loaded
-    overrides: Mapping[str, Any] = {}  # they hold across reloads
+    overrides: Mapping[str, Any] = {}  # from flags and variables; applied again at each reload
 
 
 def resolve(flags: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:

@@ -80,10 +80,10 @@ def _scalar(kind: Any, value: object) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        complaint = str(error)
+        message = str(error)
         for word, toml_word in _TOML_WORDS.items():
-            complaint = complaint.replace(word, toml_word)
-        raise ValueError(complaint) from None
+            message = message.replace(word, toml_word)
+        raise ValueError(message) from None
 
 
 def _action(value: object) -> Action:

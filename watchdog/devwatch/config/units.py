@@ -22,7 +22,7 @@ _SECONDS = {
     )
     for name in names.split()
 }
-_PLAINLY_BYTES = 1 << 24  # nobody means a number this large as a percentage or as megabytes
+_MIN_UNITLESS_BYTES = 1 << 24  # nobody means a number this large as a percentage or as megabytes
 
 
 def _quantities(value: object, example: str) -> list[tuple[float, str]]:
@@ -47,7 +47,7 @@ def _quantity(value: object, example: str) -> tuple[float, str]:
 
 def parse_size(value: object) -> int:
     number, unit = _quantity(value, '"2GiB" or "512M"')
-    if not unit and number < _PLAINLY_BYTES:
+    if not unit and number < _MIN_UNITLESS_BYTES:
         raise ValueError(f'{value} is ambiguous without a unit; write "{number:g}MiB" or "{number:g}GiB"')
     if unit and unit not in _BYTES:
         raise ValueError(f"{value!r} has no unit of size; use B, KiB, MiB, GiB, TiB, or kB, MB, GB, TB")
@@ -83,7 +83,7 @@ class Percent(float):
 
 
 class Amount(NamedTuple):
-    """A size, or a share of a pool."""
+    """A size, or a percentage of a pool."""
 
     number: float
     is_percent: bool

@@ -13,7 +13,7 @@ from devwatch.errors import UserError
 
 
 def as_tables(config: Config) -> dict[str, Any]:
-    """The effective config as plain data that stands alone: loading it again gives the same rules.
+    """The effective config as plain data, defaults included, so that loading it again gives the same rules.
 
     A notify URL is a secret, so only its scheme is kept.
     """
@@ -27,12 +27,12 @@ def as_toml(config: Config) -> str:
 
 
 def commented_defaults() -> str:
-    """The default file with every setting commented out, so that it follows later defaults."""
+    """The default file with every setting commented out, so that a later release's defaults still apply."""
     return re.sub(r"^(?=[^#\n])", "# ", DEFAULT_FILE.read_text(encoding="utf-8"), flags=re.MULTILINE)
 
 
 def write_commented_defaults(path: Path) -> bool:
-    """False if the file exists. It is never overwritten."""
+    """Returns False, and writes nothing, if the file exists."""
     if path.exists():
         return False
     try:

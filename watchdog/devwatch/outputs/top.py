@@ -1,4 +1,4 @@
-"""Draws one frame of `devwatch top` from what `board` tells. Colour only repeats what the words say."""
+"""Draws one frame of `devwatch top` from a status view. Colour adds nothing that the text does not say."""
 
 import os
 import time
@@ -17,7 +17,7 @@ View = Mapping[str, Any]
 
 FIXED_LINES = 9  # titles, gaps, and the counts of what is left out
 TREND_FRAMES = 60
-TREND_SPAN = 1 / 50  # of the pool: the least that a trend's full height stands for, so that noise stays flat
+TREND_SPAN = 1 / 50  # a trend's height covers at least this share of the pool, so noise looks flat
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
 
 
@@ -43,23 +43,23 @@ class Top:
             if reading["used"] is not None:
                 self._history[reading["pool"]].append(reading["used"])
 
-    def frame(self, board: View, origin: str, width: int, height: int) -> RenderableType:
-        troubles = [rule for rule in board["rules"] if rule["state"] != "clear"]
-        wanted = [len(board["readings"]), len(troubles), len(board["jobs"]), len(board["events"])]
-        pools, rules, jobs, events = _share_out(height - FIXED_LINES, wanted)
+    def frame(self, status: View, origin: str, width: int, height: int) -> RenderableType:
+        alerts = [rule for rule in status["rules"] if rule["state"] != "clear"]
+        wanted = [len(status["readings"]), len(alerts), len(status["jobs"]), len(status["events"])]
+        pools, rules, jobs, events = _allocate_lines(height - FIXED_LINES, wanted)
         return Group(
             _title(origin, width),
             Text(),
-            self._pools(board["readings"], troubles, pools, width),
-            *(_trouble(rule) for rule in troubles[:rules]),
+            self._pools(status["readings"], alerts, pools, width),
+            *(_alert(rule) for rule in alerts[:rules]),
             Text(),
-            _jobs(board, jobs, width),
+            _jobs(status, jobs, width),
             Text(),
             Text("RECENT EVENTS", "bold"),
-            *(_event(event) for event in reversed(board["events"][-events:] if events else [])),
+            *(_event(event) for event in reversed(status["events"][-events:] if events else [])),
         )
 
-    def _pools(self, readings: Sequence[View], troubles: Sequence[View], rows: int, width: int) -> Group:
+    def _pools(self, readings: Sequence[View], alerts: Sequence[View], rows: int, width: int) -> Group:
         spare = max(width - 52, 6)
         bar, trend = spare - min(spare // 2, TREND_FRAMES), min(spare // 2, TREND_FRAMES)
         table = _table(
@@ -70,8 +70,8 @@ class Top:
             Column("TREND", width=trend),
             Column("TIME LEFT", width=9, justify="right"),
         )
-        troubled = {rule["pool"] for rule in troubles}
-        shown = _most_pressing(readings, troubled, rows)
+        alerting = {rule["pool"] for rule in alerts}
+        shown = _most_urgent(readings, alerting, rows)
         notes = []
         for reading in shown:
             name, used, total = _pool_name(reading, readings), reading["used"], reading["total"]
@@ -79,7 +79,7 @@ class Top:
                 notes.append(_plain(f"{name:<9} unknown: {reading.get('reason')}", "yellow"))
                 continue
             left = reading.get("seconds_left")
-            style = "red" if reading["pool"] in troubled else "yellow" if left is not None else "green"
+            style = "red" if reading["pool"] in alerting else "yellow" if left is not None else "green"
             filled = min(bar, round(bar * used / total))
             table.add_row(
                 _plain(name),
@@ -111,8 +111,8 @@ def _title(origin: str, width: int) -> Text:
     return title.append(f" {time.strftime('%H:%M:%S')}")
 
 
-def _jobs(board: View, rows: int, width: int) -> Group:
-    jobs, notes = board["jobs"][:rows], []
+def _jobs(status: View, rows: int, width: int) -> Group:
+    jobs, notes = status["jobs"][:rows], []
     others_width = max(width - 80, 0) * 2 // 3 + 19
     table = _table(
         Column("JOB", width=max(width - others_width - 39, 8)),
@@ -124,7 +124,7 @@ def _jobs(board: View, rows: int, width: int) -> Group:
     )
     for job in jobs:
         use = job["use"]
-        sources = [*(source for source in use if ":" in source), "shm"]  # a cgroup's figure is the host's
+        sources = [*(source for source in use if ":" in source), "shm"]  # cgroup use would repeat HOST
         others = [f"{source} {format_bytes(use[source])}" for source in sources if use.get(source)]
         table.add_row(
             _plain(job_label(job)),
@@ -134,7 +134,7 @@ def _jobs(board: View, rows: int, width: int) -> Group:
             "unknown" if use.get("host") is None else format_bytes(use["host"]),
             _fit(others, others_width) or "-",
         )
-    if unshown := len(board["jobs"]) - len(jobs) + board["other_jobs"]:
+    if unshown := len(status["jobs"]) - len(jobs) + status["other_jobs"]:
         notes.append(_plain(f"and {unshown} other {'job' if unshown == 1 else 'jobs'}", "dim"))
     elif not jobs:
         notes.append(_plain("none", "dim"))
@@ -142,7 +142,7 @@ def _jobs(board: View, rows: int, width: int) -> Group:
 
 
 def _fit(uses: Sequence[str], width: int) -> str:
-    """As many as fit, and a count of the rest."""
+    """Joins as many items as fit in the width, and adds a count of the rest."""
     for count in range(len(uses), 0, -1):
         text = ", ".join(uses[:count]) + (f" +{len(uses) - count}" if uses[count:] else "")
         if len(text) <= width or count == 1:
@@ -150,7 +150,7 @@ def _fit(uses: Sequence[str], width: int) -> str:
     return ""
 
 
-def _trouble(rule: View) -> Text:
+def _alert(rule: View) -> Text:
     style = "red" if rule["state"] == "active" else "yellow"
     return _plain(f"! {rule['source']}: {rule['rule']} ({rule['state']})", style)
 
@@ -182,17 +182,17 @@ def _pool_name(reading: View, readings: Sequence[View]) -> str:
     return str(reading["source"])
 
 
-def _most_pressing(readings: Sequence[View], troubled: set[str], rows: int) -> list[View]:
-    def calm(reading: View) -> tuple[bool, float]:
-        is_pressing = reading["pool"] in troubled or reading["source"] == "host"
-        return not is_pressing, (reading["free"] or 0) / (reading["total"] or 1)
+def _most_urgent(readings: Sequence[View], alerting: set[str], rows: int) -> list[View]:
+    def priority(reading: View) -> tuple[bool, float]:
+        is_urgent = reading["pool"] in alerting or reading["source"] == "host"
+        return not is_urgent, (reading["free"] or 0) / (reading["total"] or 1)
 
-    chosen = sorted(readings, key=calm)[:rows]
+    chosen = sorted(readings, key=priority)[:rows]
     return [reading for reading in readings if reading in chosen]
 
 
-def _share_out(lines: int, wanted: Iterable[int]) -> list[int]:
-    """A line to each section in turn, two to all but the last, until the screen is full."""
+def _allocate_lines(lines: int, wanted: Iterable[int]) -> list[int]:
+    """Shares the screen's lines among the sections in rounds: two each, but one for the last section."""
     wants = list(wanted)
     given = [0] * len(wants)
     while lines > 0 and given != wants:
@@ -210,5 +210,5 @@ def _table(*columns: Column) -> Table:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Other people's words: neither markup nor escape sequences, and one line at most."""
+    """Untrusted text on one line, with no markup or escape sequences interpreted."""
     return Text.assemble((printable(text), style), no_wrap=True, overflow="ellipsis")

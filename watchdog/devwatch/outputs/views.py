@@ -1,4 +1,4 @@
-"""Readings and jobs as flat, JSON-ready tables, for `status`, `top` and events, and the words for them."""
+"""Readings and jobs as flat, JSON-ready tables, for `status`, `top` and events, and their labels."""
 
 import pwd
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,7 @@ def job_state(job: Mapping[str, Any]) -> str:
 
 @cache
 def user_name(uid: int) -> str:
-    """It may ask a directory server, so the daemon never calls it."""
+    """The lookup can block on a directory server such as LDAP, so the daemon must not call this."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
