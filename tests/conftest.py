@@ -3,7 +3,6 @@ import itertools
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import uuid
 
@@ -12,7 +11,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support import DEVWATCH, MARK, Running, marked
+from tests.support.jobs import hog
 
+BYSTANDER_MIB = 800
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 # A shell has its background commands ignore these, and every job that a test starts would inherit that.
@@ -32,6 +33,7 @@ def private_environment(monkeypatch):
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
         monkeypatch.setenv("DEVWATCH_SOCKET", f"{folder}/daemon.sock")
+        monkeypatch.setenv("TMPDIR", folder)  # where `exec`s that share a pool find each other
         yield
 
 
@@ -73,10 +75,24 @@ def devwatch(start, tmp_path):
     return devwatch
 
 
+@pytest.fixture(scope="session")
+def look_alikes():
+    """Shared by the tests, since filling one takes a while."""
+    started = []
+    yield started
+    for process in started:
+        process.kill()
+        process.wait()
+
+
 @pytest.fixture
-def bystander(start):
-    """A process that no test selects, and that must outlive it."""
-    sleeper = start(sys.executable, "-c", "import time; time.sleep(600)")
-    yield sleeper
-    assert sleeper.process.poll() is None, "the bystander was killed"
-    assert psutil.Process(sleeper.pid).status() != psutil.STATUS_STOPPED, "the bystander was frozen"
+def bystander(look_alikes):
+    """What a careless guard would pick: a sibling of the job that looks like it, is larger, and dies of any signal."""
+    if not look_alikes or look_alikes[-1].poll() is not None:
+        argv = map(str, hog("--start", BYSTANDER_MIB, "--stay", 86400))
+        look_alikes.append(subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True))
+        with look_alikes[-1].stdout as output:
+            output.readline()
+    yield look_alikes[-1]
+    assert look_alikes[-1].poll() is None, "the bystander was killed"
+    assert psutil.Process(look_alikes[-1].pid).status() != psutil.STATUS_STOPPED, "the bystander was frozen"

@@ -22,7 +22,7 @@ def post(monkeypatch):
     def post(pid, at, outcome="done"):
         monkeypatch.setattr(notify.time, "monotonic", lambda: at)
         monkeypatch.setattr(notify, "_deliver", lambda order: post.sent.append(order) or Result(outcome))
-        context = ActionContext(print, {"rule": "low", "job": "train.py", "pid": pid})
+        context = ActionContext({"rule": "low", "job": "train.py", "pid": pid})
         return anyio.run(notifications.send, Notify(url=SecretUrl(URL)), context).outcome
 
     post.sent = []

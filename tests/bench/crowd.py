@@ -85,7 +85,7 @@ def _figures(daemon, port):
     cpu, elapsed, after = cpu_seconds(daemon.pid) - cpu, time.monotonic() - began, scrape(port)
     lag, samples = (after[key] - before[key] for key in (f"{LAG}_sum", f"{LAG}_count"))
     crowd = f"{len(psutil.pids())} processes, {after['devwatch_jobs']:.0f} jobs"
-    yield Figure(f"{crowd}: CPU", 100 * cpu / elapsed, "% of a core", 2)
+    yield Figure(f"{crowd}: CPU", 100 * cpu / elapsed, "% of a core", 5)
     yield Figure(f"{crowd}: resident", daemon.memory_info().rss / MiB, "MiB")
     yield Figure(f"{crowd}: samples", samples / elapsed, "a second")
     yield Figure(f"{crowd}: mean lag", 1000 * lag / samples, "ms")

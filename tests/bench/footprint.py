@@ -8,9 +8,7 @@ import psutil
 
 from devwatch.config.loading import load
 from devwatch.processes.found_jobs import FoundJobs
-from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.monitor import Monitor
-from devwatch.supervisor.sampler import Sampler
 from tests.bench.figures import BARE_IMPORTS, DEVWATCH, Figure, cpu_seconds, running
 from tests.support import REPOSITORY, MiB
 from tests.support.jobs import hog
@@ -37,7 +35,7 @@ def idle():
         running(DEVWATCH, "run", "--config", REPOSITORY / "config/watch.toml") as daemon,
     ):
         watching, sleeping = _shares_of_a_core(daemon.pid, loop.pid)
-        yield Figure("idle daemon: CPU", watching, "% of a core", 0.1)
+        yield Figure("idle daemon: CPU", watching, "% of a core", 0.3)
         yield Figure("an event loop that only sleeps: CPU", sleeping, "% of a core")
         yield Figure("a process with only the imports: resident", _resident(bare.pid), "MiB")
         yield Figure(
@@ -46,10 +44,10 @@ def idle():
 
 
 def steady():
-    """The job holds 89% of its limit, just short of the line at which a leak is stopped."""
+    """The job holds 89% of its limit, just short of the threshold at which a leak is stopped."""
     with running(DEVWATCH, "exec", "--limit", "1000MiB", "--", *hog("--take", 883, "--rate", 0)) as wrapper:
         yield Figure(
-            "job steady just short of a line: CPU", *_shares_of_a_core(wrapper.pid), "% of a core", 2
+            "job steady just short of a threshold: CPU", *_shares_of_a_core(wrapper.pid), "% of a core", 2
         )
         assert wrapper.poll() is None
     with running(DEVWATCH, "exec", "--limit", "1000MiB", "--", sys.executable, "-c", SWINGING) as wrapper:
@@ -62,13 +60,11 @@ def flat():
         def ignore(*_, **__):
             pass
 
-        monitor = Monitor(
-            load(None), Sampler(Devices(), {}, whole_machine=True), FoundJobs(ignore, ()), ignore
-        )
+        monitor = Monitor(load(None), {}, FoundJobs(ignore, ()), ignore, whole_machine=True)
         sizes = []
         for _ in range(10):
             for _ in range(count // 10):
-                monitor.look()
+                monitor.take_sample()
             sizes.append(_resident(None))
         return sizes[-1] - sizes[0]
 

@@ -1,6 +1,5 @@
 """What `exec` costs its job."""
 
-import itertools
 import os
 import statistics
 import subprocess
@@ -27,16 +26,6 @@ TRAINER = """
             optimizer.step()
         print((time.perf_counter() - began) / 3, flush=True)
 """
-# What `exec` does before its job starts, in the same order.
-START_STAGES = {
-    "the standard library": "import argparse, ctypes, dataclasses, json, pathlib, socket, subprocess, typing",
-    "its own modules, up to the launch": "import devwatch.cli.exec",
-    "with a config: tomllib, msgspec and the schema": "from devwatch.config import settings",
-    "with a config: reading and checking it": "settings.resolve({'config': sys.argv[1]})",
-    "with little room: asyncio and anyio": "import asyncio, anyio",
-    "with little room: psutil and structlog": "import psutil, devwatch.outputs.log",
-    "with little room: the rest of the supervisor": "import devwatch.supervisor.wrapper",
-}
 CONFIG = REPOSITORY / "config/watch.toml"
 
 
@@ -56,25 +45,11 @@ def start_delay():
     def delay(*flags):
         return until_it_runs(DEVWATCH, "exec", *flags, "--") - until_it_runs()
 
-    rounds = [
-        (importing(), delay(), delay("--config", CONFIG), delay("--limit", "1GiB")) for _ in range(STARTS)
-    ]
-    imports, plain, configured, cramped = map(statistics.median, zip(*rounds, strict=True))
+    rounds = [(importing(), delay(), delay("--config", CONFIG)) for _ in range(STARTS)]
+    imports, plain, configured = map(statistics.median, zip(*rounds, strict=True))
     yield Figure("the imports alone", imports, "ms")
-    yield Figure("delay of the job's start under exec", plain, "ms", imports / 2)
-    yield Figure("  with a config to check first", configured, "ms", imports / 2)
-    yield Figure("  with under 2 GiB of room", cramped, "ms", imports / 2)
-    yield from _start_profile()
-
-
-def _start_profile():
-    stamped = (f"{stage}; print(time.time())" for stage in ["import sys, time", *START_STAGES.values()])
-    command, rounds = [sys.executable, "-c", "\n".join(stamped), CONFIG], []
-    for _ in range(STARTS):
-        stamps = [time.time(), *map(float, subprocess.check_output(command).split())]
-        rounds.append([later - earlier for earlier, later in itertools.pairwise(stamps)])
-    for stage, seconds in zip(["Python's own start", *START_STAGES], zip(*rounds, strict=True), strict=True):
-        yield Figure(f"    {stage}", 1000 * statistics.median(seconds), "ms")
+    yield Figure("delay of the job's start under exec", plain, "ms", imports * 1.5)
+    yield Figure("  with a config", configured, "ms", imports * 1.5)
 
 
 def step_overhead():

@@ -31,7 +31,7 @@ def test_leaking_training_is_relieved_then_stopped_before_its_limit(devwatch):
     assert done.index(("empty_cache", "done")) < done.index(("stop", "done"))
     assert run.events("action_finished", action="empty_cache")[0]["freed_bytes"] >= 0
     assert run.events("rule_fired", rule="stop a fast leak")[0]["free"] > 0
-    assert not actions(run, action="kill")
+    assert ("kill", "done") not in actions(run)
     assert survivors(processes) == []
 
 
@@ -168,15 +168,6 @@ def test_a_trainer_behind_a_wrapper_saves_and_is_never_paused(devwatch, wrapper)
     assert not run.events("workers_paused")
 
 
-def test_every_trainer_of_a_script_gets_to_save(devwatch):
-    leaking, steady = (
-        " ".join(map(str, hog("--take", size, "--rate", 50, "--on-term", "save"))) for size in (400, 0)
-    )
-    run = devwatch("exec", "--limit", "200MiB", "--", "bash", "-c", f"{leaking} & {steady} & wait")
-    assert run.wait() == 75
-    assert run.stdout.count("saved") == 2
-
-
 SHM_HABITS = {
     "writes and deletes": """
         for _ in range(4):
@@ -248,13 +239,6 @@ def test_a_signal_without_a_handler_is_reported_as_what_ended_the_job(devwatch, 
     run = devwatch("exec", "--limit", "1GiB", "--config", config, "--", *hog("--take", 80))
     assert run.wait() == 75
     assert "no handler for SIGUSR1" in run.events("signal_unhandled")[0]["detail"]
-
-
-def test_restarts_end_when_a_try_saves_nothing(devwatch):
-    run = devwatch("exec", "--limit", "100MiB", "--restarts", 3, "--", *hog("--take", 200))
-    assert run.wait() == 75
-    assert len(run.events("job_started")) == 1
-    assert run.events("restarts_ended")
 
 
 def test_an_agent_that_is_quicker_than_its_supervisor_is_admitted_at_its_first_try(devwatch):

@@ -23,9 +23,9 @@ def run(devwatch):
     return run
 
 
-def witness_of(run):
-    [witness] = [child for child in psutil.Process(run.pid).children() if child.pid not in pids_of(run)]
-    return witness
+def detector_of(run):
+    [detector] = [child for child in psutil.Process(run.pid).children() if child.pid not in pids_of(run)]
+    return detector
 
 
 def arrived(run, *expected):
@@ -78,14 +78,14 @@ def test_a_job_that_left_the_group_gets_the_groups_signal(devwatch):
 
 
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_no_signal_is_lost_with_the_witness(run, mishap):
-    witness_of(run).send_signal(mishap)
+def test_no_signal_is_lost_with_the_detector(run, mishap):
+    detector_of(run).send_signal(mishap)
     os.kill(run.pid, SIGTERM)
     assert arrived(run, SIGTERM) == [SIGTERM]
 
 
-def test_the_witness_does_not_outlive_a_killed_wrapper(run):
-    witness = witness_of(run)
+def test_the_detector_does_not_outlive_a_killed_wrapper(run):
+    detector = detector_of(run)
     run.process.kill()
-    wait_until(lambda: not is_alive(witness.pid), "the witness to end")
+    wait_until(lambda: not is_alive(detector.pid), "the detector to end")
     assert is_alive(pids_of(run)[0])

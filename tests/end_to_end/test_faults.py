@@ -32,8 +32,6 @@ def holdings(pid):
 
 
 def settled_holdings(pid):
-    """The first sample, which comes after the start is logged, opens the kernel files that stay open."""
-    wait_until(lambda: any(file.path.endswith("/meminfo") for file in psutil.Process(pid).open_files()))
     wait_until(lambda: holdings(pid) == holdings(pid))
     return holdings(pid)
 

@@ -97,8 +97,10 @@ def test_a_leak_names_its_holder_and_replays_as_it_happened(devwatch, trainer, b
     assert "float32 [64, 1024] on cpu" in verdict.facts["held by"]
     assert any(frame.endswith("in main") for frame in verdict.cause.suspect.census.stack)
     assert run.events("checkpoint_saved")[-1]["path"] in verdict.facts["checkpoint"]
-    census = verdict.case.censuses[0]
-    assert census.time - census.census.since.seconds > verdict.case.record.events("checkpoint_saved")[0].time
+    census = verdict.evidence.tensor_snapshots[0]
+    assert (
+        census.time - census.census.since.seconds > verdict.evidence.record.events("checkpoint_saved")[0].time
+    )
 
     replay = devwatch("replay", run.events("incident_written")[0]["path"], "--json")
     assert replay.wait() == 0
@@ -107,7 +109,7 @@ def test_a_leak_names_its_holder_and_replays_as_it_happened(devwatch, trainer, b
     logged = [
         (event.event.removeprefix("rule_"), event.fields["rule"], event.fields["free"])
         for name in ("rule_fired", "rule_cleared")
-        for event in verdict.case.record.events(name)
+        for event in verdict.evidence.record.events(name)
         if event.time > replayed["exact_from"]
     ]
     assert logged

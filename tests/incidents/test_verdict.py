@@ -4,10 +4,10 @@ import pytest
 
 from devwatch.incidents.entries import (
     Baseline,
-    Census,
-    CensusEntry,
     ExitEntry,
     Holder,
+    TensorSnapshot,
+    TensorSnapshotEntry,
     Totals,
     VerdictEntry,
 )
@@ -28,8 +28,10 @@ def leaking(**options):
 
 
 def with_census(run, *holders, grown=GiB):
-    census = Census(90, True, list(holders), ["train.py:9 in main"], GiB + grown, Baseline(40, 50.0, GiB))
-    run.history.add_note("census", CensusEntry(run.now, JOB, TRAINER, census))
+    census = TensorSnapshot(
+        90, True, list(holders), ["train.py:9 in main"], GiB + grown, Baseline(40, 50.0, GiB)
+    )
+    run.history.add_note("census", TensorSnapshotEntry(run.now, JOB, TRAINER, census))
     return run
 
 
@@ -42,7 +44,7 @@ def test_a_sudden_rise_is_no_spike_if_even_one_census_shows_many_graphs(graphs, 
     run = Simulation().run(60, 6 * GiB).run(9, lambda t: 6 * GiB + t * 12 * GiB, gap=0.05, until=FAST)
     kept = Holder("kept", "train.py", [], "float32", "cpu", Totals(graphs, 4 * graphs, graphs, 5 * graphs))
     run.history.add_note(
-        "census", CensusEntry(run.now, JOB, TRAINER, Census(100, True, [kept], [], 15 * GiB))
+        "census", TensorSnapshotEntry(run.now, JOB, TRAINER, TensorSnapshot(100, True, [kept], [], 15 * GiB))
     )
     assert verdict_on(run.stop()).kind == kind
 

@@ -50,14 +50,8 @@ class World:
         """Samples at the policy's own pace until the time is up or the pool is empty. Shares are of the total."""
         self.job_fields.setdefault("job", {}).setdefault("stepping", True)
 
-        def glance(time):
-            return Reading(self.source, "pool", self.total, (1 - job_use(time) - others(time)) * self.total)
-
         while self.now < seconds:
-            pace = self.pace
-            gap = min(pace.gap, pace.glance_gap)
-            while gap < pace.gap and not pacing.is_news(pace.floors, [glance(self.now + gap)]):
-                gap = min(pace.gap, gap + pace.glance_gap)
+            gap = self.pace.gap
             own, rest = job_use(self.now + gap) * self.total, others(self.now + gap) * self.total
             if own + rest >= self.total:
                 return

@@ -1,6 +1,7 @@
 """What a real process tree is measured to hold."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,51 @@ def test_closed_files_in_shm_are_their_writers_and_nobody_elses(start, tmp_path)
         for file in Path("/dev/shm").glob(f"{name}-*"):
             file.unlink()
     assert after == [pytest.approx(20 * MiB, abs=2 * MiB), 0, 0]
+
+
+@pytest.mark.alone
+def test_files_written_through_mmap_and_closed_are_their_writers_and_not_a_busy_heaps(start, tmp_path):
+    name = unique_name()
+    writer = start(
+        *hog("--take", 120, "--rate", 30, "--workers", 2, "--into", "mapped-shm", "--when", "go", name=name)
+    )
+    churning = start(
+        sys.executable, "-c", "import time\nwhile True: bytearray(b'x') * (40 << 20), time.sleep(0.05)"
+    )
+    trees = [pids_of(writer), [churning.pid]]
+    shares = [measure(pids, find_shm(), Measurement()) for pids in trees]
+    try:
+        (tmp_path / "go").touch()
+        while len(list(Path("/dev/shm").glob(f"{name}-*"))) < 120:
+            time.sleep(0.1)
+            shares = [measure(pids, find_shm(), earlier) for pids, earlier in zip(trees, shares, strict=True)]
+    finally:
+        for file in Path("/dev/shm").glob(f"{name}-*"):
+            file.unlink()
+    assert [share.shm.total for share in shares] == [pytest.approx(115 * MiB, abs=15 * MiB), 0]
+
+
+# Hides what gVisor's /proc lacks.
+LIKE_GVISOR = """if True:
+    import re
+    from devwatch import cli
+    from devwatch.sources import job
+    read = job.read_optional
+    job.read_optional = lambda path: b"" if "rollup" in path else re.sub(rb"(Rss\\w+|VmSwap):.*\\n", b"", read(path))
+    cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        (("--take", 400), 75),
+        (("--take", 400, "--workers", 2), 75),
+        (("--start", 150, "--workers", 4, "--stay", 2), 0),
+    ],
+    ids=["a leak", "leaking workers", "workers that share memory"],
+)
+def test_the_limit_holds_without_rss_anon(start, bystander, options, status):
+    run = start(sys.executable, "-c", LIKE_GVISOR, "exec", "--limit", "200MiB", "--", *hog(*options))
+    assert run.wait() == status, run.stderr
+    assert "limit_approximate" in run.stderr

@@ -1,4 +1,4 @@
-"""Samples and glances of a real job."""
+"""Samples of a real job."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from devwatch.processes.tree import Tree
 from devwatch.sources import job as job_source
 from devwatch.supervisor.devices import Devices
 from devwatch.supervisor.sampler import Sampler
-from tests.support import GiB, MiB
+from tests.support import MiB
 from tests.support.jobs import hog, pids_of
 
 
@@ -40,15 +40,3 @@ def test_one_slow_read_does_not_leave_a_jobs_use_stale(start, tmp_path, monkeypa
     (tmp_path / "go").touch()
     job.wait_for_output("taken")
     assert sampler.sample(jobs, hurried=False).jobs[0].use["host"] >= before + 50 * MiB
-
-
-def test_a_glance_reads_the_pools_that_a_sample_does_and_reads_them_afresh(start, tmp_path):
-    job = start(*hog("--take", 50, "--when", tmp_path / "go"))
-    sampler, jobs = watching(pids_of(job)[0], GiB)
-    sampled = sampler.sample(jobs, hurried=False).readings
-    for reading in (reading for reading in sampled if not reading.is_device):
-        assert reading.pool in {glanced.pool for glanced in sampler.glance(jobs, {reading.kind})}
-    [before] = sampler.glance(jobs, {"job"})
-    (tmp_path / "go").touch()
-    job.wait_for_output("taken")
-    assert sampler.glance(jobs, {"job"})[0].free <= before.free - 50 * MiB

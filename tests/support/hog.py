@@ -1,6 +1,7 @@
 """A plain Python job that takes memory in a chosen way. It needs only the standard library."""
 
 import argparse
+import mmap
 import os
 import signal
 import sys
@@ -14,7 +15,7 @@ parser.add_argument("name", help="lets a config select this process and no other
 parser.add_argument("--start", type=int, default=0, help="MiB taken at once, before any fork")
 parser.add_argument("--take", type=float, default=0, help="MiB taken bit by bit")
 parser.add_argument("--rate", type=float, default=200, help="MiB a second; 0 is full speed")
-parser.add_argument("--into", choices=["heap", "shm", "shared-pages"], default="heap")
+parser.add_argument("--into", choices=["heap", "shm", "mapped-shm", "shared-pages"], default="heap")
 parser.add_argument("--workers", type=int, default=0, help="forked children, which then do the taking")
 parser.add_argument("--when", type=Path, help="wait for this file first")
 parser.add_argument("--stay", type=float, default=600, help="seconds to live afterwards")
@@ -40,6 +41,11 @@ def take(amount):
     for count in range(int(amount)):
         if options.into == "shm":
             Path(f"/dev/shm/{options.name}-{os.getpid()}-{count}").write_bytes(b"x" * MiB)
+        elif options.into == "mapped-shm":
+            with Path(f"/dev/shm/{options.name}-{os.getpid()}-{count}").open("w+b") as file:
+                file.truncate(MiB)
+                with mmap.mmap(file.fileno(), MiB) as mapping:
+                    mapping[::4096] = b"y" * (MiB // 4096)
         elif options.into == "shared-pages":
             kept[count][::4096] = b"y" * (MiB // 4096)
         else:

@@ -26,7 +26,9 @@ def guests():
             shut_down()
             context = booted(cgroup)
             running[cgroup] = context, context.__enter__()
-            running[cgroup][1].run("systemd-run --quiet --unit=bystander sleep infinity")
+            running[cgroup][1].run(
+                "systemd-run --quiet --unit=bystander python3 /var/tmp/hog.py job --start 30 --stay 86400"
+            )
         return running[cgroup][1]
 
     yield guest_with

@@ -25,6 +25,14 @@ SCENARIOS = {
         f"{HOG} {SAVES} --take 2000 --rate 80 --workers 2", "saved", in_cgroup=False
     ),
     "filling shm": Scenario(f"{HOG} {SAVES} --take 2000 --rate 40 --into shm", "saved", in_cgroup=False),
+    "workers that fill shm through mmap": Scenario(
+        f"{HOG} {SAVES} --take 2000 --rate 20 --into mapped-shm --workers 2", "saved", in_cgroup=False
+    ),
+    "leak with no handler": Scenario(f"{HOG} --take 2000 --rate 20", "killed"),
+    "slow leak with no handler, host": Scenario(
+        f"{HOG} --start 650 --take 2000 --rate 3", "killed", in_cgroup=False
+    ),
+    "fast ramp to 96%": Scenario("python3 level.py 0.96 0", "finished"),
     "deaf to SIGTERM": Scenario(f"{HOG} --on-term ignore --take 2000 --rate 40", "killed"),
     "page-cache flood": Scenario(
         "sh -c 'head -c 700M /dev/zero > job.bin; cat job.bin > /dev/null; echo finished'", "finished"

@@ -1,8 +1,10 @@
 """`exec` at its default settings, against a real kernel's OOM killer."""
 
+import re
+
 import pytest
 
-from tests.system.scenarios import SCENARIOS, under_exec
+from tests.system.scenarios import HOG, SAVES, SCENARIOS, run_job, under_exec
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -18,3 +20,17 @@ def test_an_unchanged_torch_script_leaves_a_checkpoint_that_loads(guest):
     last = [event for event in outcome.events if event["event"] == "checkpoint_saved"][-1]
     load = f"import torch; c = torch.load('{last['path']}', weights_only=True); print(c['step'], c['exact'])"
     assert guest.run(f'/opt/torch/bin/python -c "{load}"') == f"{last['step']} True"
+
+
+@pytest.mark.parametrize("handler", [SAVES, ""], ids=["with a handler", "without"])
+def test_of_three_tasks_that_leak_alike_in_one_cgroup_one_is_stopped_and_two_finish(guest, handler):
+    task = f"/opt/devwatch/bin/devwatch exec -- {HOG} {handler} --take 130 --rate 4 --when job.go --stay 10"
+    script = f"""
+        for _ in 1 2 3; do ({task}; echo "status $?") & done
+        until [ $(grep -c ^ready job.out) = 3 ]; do sleep 1; done
+        touch job.go; wait
+    """
+    guest.write("job.sh", script)
+    outcome = run_job(guest, "sh job.sh", memory=480)
+    assert outcome.ending != "killed by the kernel", outcome.output
+    assert sorted(re.findall(r"(?m)^status (\d+)", outcome.output)) == ["0", "0", "75"], outcome.output

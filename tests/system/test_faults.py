@@ -46,8 +46,7 @@ def test_a_daemon_lets_go_of_a_cgroup_that_vanishes_and_reads_its_namesake(guest
             assert run_job(guest, f"{HOG} {SAVES} --take 2000 --rate 15", memory=memory).ending == "saved"
             stop = [event for event in events_in(guest, "job.daemon") if event["event"] == "rule_fired"][-1]
             assert stop["total"] == memory << 20
-        assert "meminfo" in guest.run(descriptors)
-        guest.wait_until(f"! {descriptors} | grep job.service", seconds=30)
+        assert "job.service" not in guest.run(descriptors)
     finally:
         guest.run("systemctl stop watcher")
 

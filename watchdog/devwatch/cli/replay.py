@@ -16,7 +16,7 @@ from devwatch.text import format_bytes, format_seconds, printable
 def main(arguments: Namespace) -> int:
     path = record.find(Path(arguments.directory))
     incident, config = record.load(path), loading.load(Path(arguments.config)) if arguments.config else None
-    with record.blamed_for_nonsense(path):
+    with record.refusing_bad_values(path):
         result = replay(incident, config)
         lines = map(printable, _lines(incident, result))
         print(_as_json(incident, result) if arguments.json else "\n".join(lines))

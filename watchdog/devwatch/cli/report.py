@@ -16,7 +16,7 @@ def main(arguments: Namespace) -> int:
     directory = arguments.directory or options.choose("output_dir", {})[1] or DEFAULT_OUTPUT_DIR
     path = record.find(Path(directory))
     incident = record.load(path)
-    with record.blamed_for_nonsense(path):
+    with record.refusing_bad_values(path):
         content = report.as_text(incident) if arguments.text else report.as_page(incident)
     if arguments.output == "-" or (arguments.text and not arguments.output):
         print(content)

@@ -120,7 +120,7 @@ def _own_growth(evidence: Evidence) -> Cause:
     if rise.shape == "climb":
         rise = _within_one_step(evidence) or rise
     on_device = evidence.reading is not None and evidence.reading.is_device
-    suspect = find_suspect(evidence.censuses, on_device=on_device)
+    suspect = find_suspect(evidence.tensor_snapshots, on_device=on_device)
     # An agent reports once a second, so two different step counts may both predate a jump, but three cannot.
     kept_stepping = len({evidence.steps_in(entry) for entry in evidence.during(rise)}) >= 3
     is_slow_jump = rise.shape == "jump" and kept_stepping and rise.seconds > growth.MIN_CLIMB_SECONDS * 3

@@ -106,7 +106,7 @@ class Baseline(Struct):
     resident: Count | None = None
 
 
-class Census(Struct):
+class TensorSnapshot(Struct):
     """A tensor snapshot: the live tensors of one process, grouped by the variable that holds them."""
 
     step: Count
@@ -117,10 +117,10 @@ class Census(Struct):
     since: Baseline | None = None
 
 
-class CensusEntry(Entry, tag="census"):
+class TensorSnapshotEntry(Entry, tag="census"):
     job: str
     pid: int
-    census: Census
+    census: TensorSnapshot
 
 
 class ExitEntry(Entry, tag="exit"):
@@ -148,7 +148,7 @@ AnyEntry = (
     | PolicyEntry
     | EventEntry
     | TreeEntry
-    | CensusEntry
+    | TensorSnapshotEntry
     | ExitEntry
     | VerdictEntry
 )

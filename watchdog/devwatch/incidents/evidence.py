@@ -8,11 +8,11 @@ from typing import Any
 
 from devwatch.incidents import growth, signs
 from devwatch.incidents.entries import (
-    CensusEntry,
     EventEntry,
     ExitEntry,
     Process,
     SampleEntry,
+    TensorSnapshotEntry,
     TreeEntry,
 )
 from devwatch.incidents.growth import Rise
@@ -38,12 +38,14 @@ class Evidence:
         self.failure = MemoryFailure.of(errors[0].fields) if errors else None
         self.was_oom_killed = self.end is not None and signs.was_oom_killed(self.end)
 
-        # The incident's time is that of the rule firing that ended the job, else its death, else the last firing.
+        # The incident's time is when devwatch began to end the job, else its death, else the last firing.
         self.firing = self._decisive_firing()
         self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
         if self.firing and (self.was_stopped or not self._died_suspiciously()):
-            self.time, self.pool = self.firing.time, str(self.firing.fields["pool"])
+            endings = (e for e in self.events if e.fields.get("phase") in ("stopping", "killing"))
+            ending = next((event for event in endings if event.time >= self.firing.time), self.firing)
+            self.time, self.pool = ending.time, str(self.firing.fields["pool"])
         else:
             self.firing, self.pool = None, self._suspect_pool()
 
@@ -135,9 +137,9 @@ class Evidence:
         return {process.pid: process for process in self.tree.processes} if self.tree else {}
 
     @cached_property
-    def censuses(self) -> list[CensusEntry]:
+    def tensor_snapshots(self) -> list[TensorSnapshotEntry]:
         """The last tensor snapshot of each process."""
-        return list({e.pid: e for e in self.record.all(CensusEntry) if e.job == self.job_id}.values())
+        return list({e.pid: e for e in self.record.all(TensorSnapshotEntry) if e.job == self.job_id}.values())
 
     def finished_actions(self) -> list[dict[str, Any]]:
         return [event.fields for event in self.events if event.event == "action_finished"]

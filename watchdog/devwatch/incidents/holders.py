@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from devwatch.incidents.entries import Census, CensusEntry, Holder, Totals
+from devwatch.incidents.entries import Holder, TensorSnapshot, TensorSnapshotEntry, Totals
 from devwatch.text import format_bytes
 
 # A holder must explain this much of the process's growth. A list of scalars grows too, but is not the leak.
@@ -12,7 +12,7 @@ _ZERO = Totals(0, 0, 0, 0)
 
 
 class Suspect(NamedTuple):
-    census: Census
+    census: TensorSnapshot
     holder: Holder
     keeps_graph: bool
 
@@ -36,7 +36,9 @@ class Suspect(NamedTuple):
         contents = f"{holder.now.count:,} {noun}, {format_bytes(holder.now.size)}"
         layout = f"{holder.dtype} {holder.shape} on {holder.device}" + ", graph kept" * self.keeps_graph
         if since is None:
-            return f"{where} is the largest holder: {contents} ({layout}); there was time for only one census"
+            return (
+                f"{where} is the largest holder: {contents} ({layout}); there was time for only one snapshot"
+            )
         steps = self.census.step - since.step
         span = f"in {steps:,} steps" if steps > 1 else f"in {since.seconds:.1f} s"
         if not grown.count and self.keeps_graph:
@@ -45,10 +47,10 @@ class Suspect(NamedTuple):
         return f"{where} gained {grown.count:,} {noun} {span} and holds {held} ({layout})"
 
 
-def find_suspect(censuses: list[CensusEntry], *, on_device: bool) -> Suspect | None:
+def find_suspect(tensor_snapshots: list[TensorSnapshotEntry], *, on_device: bool) -> Suspect | None:
     """Prefers a holder whose own bytes explain the growth to one that keeps graphs, whose size is unknown."""
     large, with_graphs = [], []
-    for census in (entry.census for entry in censuses):
+    for census in (entry.census for entry in tensor_snapshots):
         for holder in census.holders:
             if (holder.device != "cpu") == on_device and (holder.before or census.since is None):
                 grown = _grown(holder)
@@ -67,7 +69,7 @@ def _keeps_graph(grown: Totals, *, is_single: bool) -> bool:
     return grown.graphs >= max(MIN_GRAPHS, grown.count / 2) or (grown.nodes >= MIN_NODES and not grown.count)
 
 
-def _process_growth(census: Census, on_device: bool) -> int:
+def _process_growth(census: TensorSnapshot, on_device: bool) -> int:
     if on_device or census.resident is None:
         return 0
     return census.resident - ((census.since.resident or 0) if census.since else 0)

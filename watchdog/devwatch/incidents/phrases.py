@@ -31,7 +31,7 @@ ADVICE = {
     "device_full": "use a smaller batch, activation checkpointing or lower precision, or shard the model",
     "fragmentation": "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
     "neighbour": "move or limit the neighbour, or select it with [[job]] so that the daemon may stop it",
-    "tight_fit": "{more_room}, or move the rule's line if this is as intended",
+    "tight_fit": "{more_room}, or move the rule's threshold if this is as intended",
     "outside_kill": "look for a person, a scheduler's time limit or preemption, or a container being stopped",
     "unknown": "read the job's own output, and the logs of the kernel, the scheduler and any other OOM daemon",
     "unseen jump": "look for one large allocation at that moment, or {more_room}",

@@ -82,7 +82,7 @@ def load(path: Path) -> Record:
 
 
 @contextlib.contextmanager
-def blamed_for_nonsense(path: Path) -> Iterator[None]:
+def refusing_bad_values(path: Path) -> Iterator[None]:
     """Turns the errors that an impossible value in a well-formed entry causes into a message about the file."""
     try:
         yield

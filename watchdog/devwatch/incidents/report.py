@@ -44,7 +44,7 @@ def as_page(record: Record) -> str:
     return environment.get_template("report.html.jinja").render(
         verdict=verdict,
         notices=list(_notices(record)),
-        plots=Plots(verdict.case, config),
+        plots=Plots(verdict.evidence, config),
         frame=charts,
         tables=_tables(verdict),
         config=as_toml(config).splitlines() if config else [],
@@ -53,7 +53,7 @@ def as_page(record: Record) -> str:
 
 def as_text(record: Record) -> str:
     verdict = judge(record)
-    lines = [*verdict.for_terminal(), "", *_notices(record), *_text_plot(verdict.case)]
+    lines = [*verdict.for_terminal(), "", *_notices(record), *_text_plot(verdict.evidence)]
     for table in _tables(verdict):
         rows = [tuple(map(printable, row)) for row in (table.columns, *table.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -96,8 +96,8 @@ def _text_plot(evidence: Evidence) -> Iterator[str]:
 
 
 def _tables(verdict: Verdict) -> list[Table]:
-    evidence, suspect = verdict.case, verdict.cause.suspect
-    census = suspect.census if suspect else next((entry.census for entry in evidence.censuses), None)
+    evidence, suspect = verdict.evidence, verdict.cause.suspect
+    census = suspect.census if suspect else next((entry.census for entry in evidence.tensor_snapshots), None)
     holders = [
         (
             f"{holder.name} ({holder.scope})",
@@ -110,8 +110,10 @@ def _tables(verdict: Verdict) -> list[Table]:
     ]
     stack = [tuple(frame.rpartition(" in ")[::2]) for frame in (census.stack if census else ())]
     found = [
-        Table("Live tensors", ("holder", "mostly", "first census", "last census", "with a graph"), holders),
-        Table("Python stack at the last census", ("where", "function"), stack),
+        Table(
+            "Live tensors", ("holder", "mostly", "first snapshot", "last snapshot", "with a graph"), holders
+        ),
+        Table("Python stack at the last snapshot", ("where", "function"), stack),
         Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(evidence))),
         Table("Agents", ("PID", "steps", "training state", "devices"), list(_agents(evidence))),
         Table("Events", ("time", "event", "details"), list(_events(evidence))),

@@ -15,6 +15,7 @@ from devwatch.incidents.evidence import Evidence
 from devwatch.incidents.growth import Rise
 from devwatch.incidents.record import Record
 from devwatch.model import Reading
+from devwatch.policy import lifecycle
 from devwatch.text import format_bytes, format_seconds, signal_name
 
 MAX_ERROR_LENGTH = 200
@@ -26,7 +27,7 @@ class Verdict:
     kind: Kind
     summary: str
     facts: dict[str, str]  # by label, in the order in which they are shown
-    case: Evidence
+    evidence: Evidence
     cause: Cause
 
     def for_terminal(self) -> list[str]:
@@ -161,6 +162,8 @@ def _attempts(evidence: Evidence) -> Iterator[str]:
         name, outcome = str(action.get("signal") or action.get("action")), str(action.get("outcome"))
         if outcome == "skipped" and evidence.was_stopped and name != "checkpoint":
             continue  # skipped only because another action had ended the job
+        if action.get("detail") in (lifecycle.STILL_RECENT.detail, lifecycle.NOT_NEEDED.detail):
+            continue
         if outcome != "done":
             outcome = f"{outcome.replace('_', ' ')} ({str(action.get('detail', '')).partition(';')[0][:80]})"
         if name not in ("log", "synchronize"):

@@ -12,7 +12,7 @@ _MAX_CHILDREN = 64
 _INNERMOST_PID = re.compile(rb"\nNSpid:[\t\d]*\t(\d+)\n")
 
 
-def spoken_for(peer: Peer) -> psutil.Process | None:
+def job_process_of(peer: Peer) -> psutil.Process | None:
     if not peer.pid:  # it is outside our PID namespace
         return None
     with contextlib.suppress(psutil.Error):

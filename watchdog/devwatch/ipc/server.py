@@ -33,9 +33,9 @@ class PeerHandler(Protocol):
     async def admit(self, peer: Peer) -> bool:
         """Whether a peer that has said hello may stay."""
 
-    def hear(self, peer: Peer, report: Report) -> None: ...
+    def on_report(self, peer: Peer, report: Report) -> None: ...
 
-    def dismiss(self, peer: Peer) -> None: ...
+    def on_disconnect(self, peer: Peer) -> None: ...
 
 
 @dataclass
@@ -117,10 +117,10 @@ async def _read_messages(channel: Channel, pid: int, uid: int, registry: PeerHan
             try:
                 async for message in messages:
                     if report := peer.receive(message):
-                        registry.hear(peer, report)
+                        registry.on_report(peer, report)
             finally:
                 peer.disconnect()
-                registry.dismiss(peer)
+                registry.on_disconnect(peer)
     except (ValueError, TimeoutError):
         return "it sent no valid message"
     return None

@@ -225,7 +225,8 @@ def _save_finished(state: JobState, event: m.SaveFinished, now: float) -> Step:
 def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
     state, commands = _pause_if_needed(state, event.pressures)
     for request, save in state.saves.items():
-        if request.before_stop and request.pressure and save.is_awaited and not state.writing:
+        holds_up_stop = request.before_stop and save.is_awaited and not (request.postpones and request.save)
+        if holds_up_stop and request.pressure and not state.writing:
             pressure = event.pressures.get(request.pressure.pool)
             if now >= save.deadline or (pressure and timing.is_last_moment(pressure)):
                 # The stop goes ahead. The agent keeps the request, in case it can still save.

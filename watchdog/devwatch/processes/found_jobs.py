@@ -11,7 +11,7 @@ import psutil
 from devwatch import limits, protocol
 from devwatch.config.schema import Selector
 from devwatch.errors import UserError
-from devwatch.ipc.identity import spoken_for
+from devwatch.ipc.identity import job_process_of
 from devwatch.ipc.peers import Peer, Report
 from devwatch.model import Emit
 from devwatch.processes.finding import LOOK_SECONDS, Finder
@@ -55,17 +55,17 @@ class FoundJobs(JobRegistry):
         if peer.hello.role == "client":
             await peer.channel.deliver("status", **self.status_for(peer.uid))
             return False
-        if any(other.pid == peer.pid for other in self._peers) or not (process := spoken_for(peer)):
+        if any(other.pid == peer.pid for other in self._peers) or not (process := job_process_of(peer)):
             return False
         self._peers[peer] = process
         self.prompt()
         return True
 
-    def dismiss(self, peer: Peer) -> None:
-        super().dismiss(peer)
+    def on_disconnect(self, peer: Peer) -> None:
+        super().on_disconnect(peer)
         self._peers.pop(peer, None)
 
-    def hear(self, peer: Peer, report: Report) -> None:
+    def on_report(self, peer: Peer, report: Report) -> None:
         """Logs a checkpoint once for each save that was asked for, and a memory error once in all."""
         job = next((job for job in self.jobs.values() if peer in job.agents), None)
         if job is None or report.event not in _REPORTS:

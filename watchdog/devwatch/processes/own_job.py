@@ -55,7 +55,7 @@ class OwnJob(JobRegistry):
         self.job.agents.append(peer)
         return True
 
-    def hear(self, peer: Peer, report: Report) -> None:
+    def on_report(self, peer: Peer, report: Report) -> None:
         if self.job is not None:
             fields = {key: value for key, value in report.fields.items() if key not in _RESERVED_FIELDS}
             self._emit(report.event, report.level, job=self.job.name, pid=peer.pid, **fields)

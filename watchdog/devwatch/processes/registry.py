@@ -32,7 +32,7 @@ class JobRegistry(ABC):
         """Whether a peer that has said hello may stay."""
 
     @abstractmethod
-    def hear(self, peer: Peer, report: Report) -> None: ...
+    def on_report(self, peer: Peer, report: Report) -> None: ...
 
     @abstractmethod
     async def _scan(self) -> None: ...
@@ -43,7 +43,7 @@ class JobRegistry(ABC):
     def job_with(self, pid: object) -> LiveJob | None:
         return next((job for job in self.jobs.values() if pid == job.pid or pid in job.tree.members), None)
 
-    def dismiss(self, peer: Peer) -> None:
+    def on_disconnect(self, peer: Peer) -> None:
         for job in self.jobs.values():
             if peer in job.agents:
                 job.agents.remove(peer)

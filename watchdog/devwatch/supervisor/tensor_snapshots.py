@@ -8,7 +8,7 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from devwatch.incidents.entries import Census, CensusEntry, Entry
+from devwatch.incidents.entries import Entry, TensorSnapshot, TensorSnapshotEntry
 from devwatch.ipc.peers import Peer
 from devwatch.processes.job import LiveJob
 from devwatch.supervisor.monitor import Monitor
@@ -52,7 +52,8 @@ class TensorSnapshots:
         result = await peer.request("census", timeout)
         if result.outcome == "done":
             with contextlib.suppress(ValueError, RecursionError):
-                census = msgspec.json.decode(result.detail or "", type=Census)
+                census = msgspec.json.decode(result.detail or "", type=TensorSnapshot)
                 self._note(
-                    ("census", job.id, peer.pid), CensusEntry(time.monotonic(), job.id, peer.pid, census)
+                    ("census", job.id, peer.pid),
+                    TensorSnapshotEntry(time.monotonic(), job.id, peer.pid, census),
                 )

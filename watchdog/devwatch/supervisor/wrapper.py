@@ -61,13 +61,13 @@ class Wrapper:
                     restarts_left=progress.restarts_left,
                 )
                 launch.start()
-            assert isinstance(outcome, m.Exit)
-            if outcome.gave_up:
-                log.emit("restarts_ended", "error", detail=outcome.gave_up)
+            end = outcome
+            if end.gave_up:
+                log.emit("restarts_ended", "error", detail=end.gave_up)
             await self._incident.conclude()
             tasks.cancel_scope.cancel()
-        log.emit("stopped", status=outcome.status)
-        return outcome
+        log.emit("stopped", status=end.status)
+        return end
 
     async def _guard(self, progress: m.Progress) -> m.Restart | m.Exit:
         supervisor, relay, job = self._supervisor, self._launch.relay, await self._take_up(progress)

@@ -1,0 +1,105 @@
+"""Of several programs or `exec`s side by side, only one that is to blame is ended."""
+
+import os
+import shlex
+import sys
+
+import pytest
+
+from tests.support import is_alive, wait_until, write
+from tests.support.jobs import PLENTY, actions, hog, line_below_free, pids_of, unique_name
+
+pytestmark = pytest.mark.usefixtures("bystander")
+
+SWEEP = "import subprocess, sys; [p.wait() for p in [subprocess.Popen(c, shell=True) for c in sys.argv[1:]]]"
+
+
+def pair(on_term, prefix=""):
+    leaking = hog("--take", 400, "--rate", 50, "--on-term", on_term)
+    larger = hog("--start", 150, "--when", "finish", "--stay", 0, "--on-term", on_term)
+    return [prefix + shlex.join(map(str, argv)) for argv in (leaking, larger)]
+
+
+@pytest.mark.parametrize("on_term", ["save", "die"])
+@pytest.mark.parametrize("parent", ["shell", "python"])
+def test_the_leaking_one_of_two_trainers_is_stopped_and_the_larger_finishes(
+    devwatch, tmp_path, parent, on_term
+):
+    both = pair(on_term)
+    job = (
+        ["bash", "-c", "{} & {} & wait".format(*both)]
+        if parent == "shell"
+        else [sys.executable, "-c", SWEEP, *both]
+    )
+    run = devwatch("exec", "--limit", "300MiB", "--", *job)
+    assert "other programs run on" in run.wait_for("action_finished", action="stop", outcome="done")["detail"]
+    (tmp_path / "finish").touch()
+    assert run.wait() == 75
+    assert (run.stdout.count("finished"), run.stdout.count("saved")) == (1, on_term == "save")
+
+
+def test_ranks_that_a_shell_started_are_stopped_together(devwatch):
+    run = devwatch(
+        "exec",
+        "--limit",
+        "300MiB",
+        "--",
+        "bash",
+        "-c",
+        "{} & {} & wait".format(*pair("save", "WORLD_SIZE=2 ")),
+    )
+    assert (run.wait(), run.stdout.count("saved")) == (75, 2)
+
+
+def test_each_kernel_of_a_jupyter_server_is_a_job_of_its_own(devwatch, start, tmp_path):
+    name = unique_name()
+    kernels = [
+        shlex.join(map(str, hog("--start", size, "--take", take, name=name)))
+        for size, take in ((0, 300), (60, 0))
+    ]
+    server = start(
+        sys.executable,
+        write(tmp_path / "jupyter-lab", f"{SWEEP}; input()"),
+        *(f"exec {k}" for k in kernels),
+        stdin=-1,
+        env={
+            "CPU_MEMORY_FRACTION": str(200 * 2**20 / os.sysconf("SC_PHYS_PAGES") / os.sysconf("SC_PAGESIZE"))
+        },
+    )
+    wait_until(lambda: server.stdout.count("ready") == 2)
+    rule = '[[rule]]\nname = "x"\nwatch = "host"\njob_over_limit = true\nactions = "stop"'
+    config = write(
+        tmp_path / "watch.toml", f'default_rules = false\n[[job]]\ncommand = "python.*{name}"\n{rule}'
+    )
+    daemon = devwatch("run", "--config", config)
+    stopped = daemon.wait_for("action_finished", action="stop", outcome="done")["pid"]
+    jobs = {event["pid"] for event in daemon.events("job_started")}
+    assert (len(jobs), server.pid in jobs, server.process.poll()) == (2, False, None)
+    assert [pid for pid in jobs if not is_alive(pid)] == [stopped]
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("share_a_lock", [True, False])
+def test_of_several_execs_that_leak_alike(devwatch, tmp_path, share_a_lock):
+    """Exactly one is stopped if they can share a lock, and else none."""
+    rule = f'watch = "host"\nfree_below = "{line_below_free(1800)}"\ncooldown = "1s"\nactions = ["stop"]'
+    config, runs = (
+        write(tmp_path / "watch.toml", f'default_rules = false\n[[rule]]\nname = "low"\n{rule}'),
+        [],
+    )
+    for number in range(3):
+        (tmp_path / str(number)).mkdir()
+        job = hog(
+            "--take", PLENTY // 4, "--rate", 100, "--when", "go", "--on-term", "save", "--save-seconds", 0.5
+        )
+        env = {} if share_a_lock else {"TMPDIR": str(tmp_path / str(number))}
+        runs.append(devwatch("exec", "--config", config, "--", *job, env=env))
+        pids_of(runs[-1]), runs[-1].wait_for("job_started")
+    (tmp_path / "go").touch()
+    if share_a_lock:
+        [first] = wait_until(lambda: [run for run in runs if run.process.poll() is not None])
+        assert (first.wait(), sum(run.stdout.count("saving") for run in runs)) == (75, 1)
+    else:
+        for run in runs:
+            run.wait_for_output("taken")
+            assert set(actions(run)) == {("stop", "skipped")}

@@ -1,0 +1,369 @@
+"""Every row of the lifecycle, with no process and no clock."""
+
+import pytest
+
+from devwatch.config import loading
+from devwatch.config.schema import Checkpoint, Kill, Signal, Stop
+from devwatch.config.values import SignalName
+from devwatch.model import Result
+from devwatch.policy import lifecycle
+from devwatch.policy import messages as m
+from devwatch.policy.lifecycle import JobState, Phase
+from tests.support import GiB, MiB
+
+RULES = {rule.name: rule for rule in loading.load(None).rules}
+LEAK, KILL = RULES["stop a fast leak"], RULES["kill past --limit"]
+DONE, FAILED = Result("done"), Result("failed", "the disk is full")
+
+
+def pool(room=100 * MiB, seconds_left=6.0, kind="job", total=1000 * MiB):
+    return m.Pressure("pool", kind, total, room, seconds_left)
+
+
+def request(action, **fields):
+    return m.Request(action, **{"rule": LEAK, "pressure": pool()} | fields)
+
+
+class Job:
+    def __init__(self, **state):
+        self.state, self.now, self.rows = JobState(**state), 0.0, []
+
+    def __call__(self, event, after=0.0):
+        self.now += after
+        self.rows.append((self.state.phase, type(event)))
+        self.state, commands = lifecycle.step(self.state, event, self.now)
+        return commands
+
+    def kinds(self, event, after=0.0):
+        return [type(command) for command in self(event, after)]
+
+    def sample(self, after=0.1, **figures):
+        return self(m.Sampled({"pool": pool(**figures)}), after)
+
+    def confirm(self, request, **fields):
+        return self(m.Confirmed(request, **{"doubt": None, "pressure": pool(-1)} | fields))
+
+    def save(self, seconds=1.0, result=DONE, **fields):
+        self(saving := request(Checkpoint(), **fields))
+        return self(m.SaveFinished(saving, result), seconds)
+
+    def end(self, returncode=0, **how):
+        self(m.Exited(returncode))
+        [outcome] = self(m.Settled(**how))
+        return outcome
+
+
+def job_in(phase, **state):
+    """With `.request`, the one that brought it there."""
+    job = Job(**state)
+    if phase is Phase.SAVING:
+        job.request = request(Checkpoint())
+    elif phase is Phase.POSTPONED:
+        job.request = request(Stop(), postpones=True)
+    elif phase is not Phase.RUNNING:
+        job.request = request(Kill() if phase is Phase.KILLING else Stop())
+    if phase is not Phase.RUNNING:
+        job(job.request)
+    if phase in (Phase.STOPPING, Phase.KILLING, Phase.EXITED, Phase.RESTARTING):
+        job.confirm(job.request)
+    if phase in (Phase.EXITED, Phase.RESTARTING):
+        job(m.Exited(-15)), job(m.Ended(DONE))
+    if phase is Phase.RESTARTING:
+        job.state = job.state._replace(progress=m.Progress(1))
+        job(m.Settled())
+    assert job.state.phase is phase
+    return job
+
+
+# The table. For each event: a function that sends it to a job in a phase, and says whether all went as it should.
+
+
+def rule_fired(job, phase):
+    stop, kill = (
+        job.kinds(m.RuleFired(LEAK, pool()._replace(pool="other"))),
+        job.kinds(m.RuleFired(KILL, pool()), 1),
+    )
+    return (stop, kill) == ([] if phase is Phase.STOPPING else [m.Respond], [m.Respond])
+
+
+def requested(job, phase):
+    save, kill = job.kinds(request(Checkpoint())), job.kinds(request(Kill()))
+    if phase in (Phase.KILLING, Phase.EXITED, Phase.RESTARTING):
+        return save == kill == [m.Finish]
+    return (save, kill) == ([m.Finish] if phase is Phase.STOPPING else [m.Save], [m.Confirm])
+
+
+def save_started(job, _phase):
+    unknown = job(m.SaveStarted(request(Checkpoint(), save_seconds=5)))
+    job(saving := request(Checkpoint(), save_seconds=5))
+    return unknown == [] and job(m.SaveStarted(saving)) == [m.PauseWorkers(saving)]
+
+
+def save_finished(job, _phase):
+    job.rows.append((job.state.phase, m.SaveFinished))
+    saving = request(Checkpoint())
+    job.state = job.state._replace(saves={saving: lifecycle.PendingSave(0, 0)})
+    return job(m.SaveFinished(saving, DONE)) == [m.Finish(saving, DONE)] and not job.state.saves
+
+
+def sampled(job, phase):
+    expected = {Phase.POSTPONED: [m.Confirm], Phase.STOPPING: [m.PauseWorkers]}.get(phase, [])
+    return [type(command) for command in job.sample(room=-1)] == expected
+
+
+def confirmed(job, _phase):
+    job(kill := request(Kill()))
+    return m.KillTree in map(type, job.confirm(kill)) and job.state.phase is Phase.KILLING
+
+
+def terminated(job, _phase):
+    stale = job(m.Terminated(request(Stop()), True))
+    return stale == [] and job.kinds(m.Terminated(job.request, True)) == [m.KillTree]
+
+
+def ended(job, _phase):
+    return job(m.Ended(DONE)) == [m.Finish(job.request, DONE)] and job.end().status == 75
+
+
+def signalled(job, _phase):
+    return job(m.Signalled()) == [] and job.end().status == 75
+
+
+def reported(job, _phase):
+    job(m.Reported("checkpoint_saved", {"step": 7, "bytes": 1}))
+    return job.state.progress.saved_step == 7
+
+
+def exited(job, phase):
+    finishes = [m.Finish] if phase in (Phase.POSTPONED, Phase.CONFIRMING) else []
+    is_ending = phase in (Phase.STOPPING, Phase.KILLING)
+    return job.kinds(m.Exited(3)) == finishes and job.state.phase is (phase if is_ending else Phase.EXITED)
+
+
+CHECKS = {
+    m.RuleFired: rule_fired,
+    m.Request: requested,
+    m.SaveStarted: save_started,
+    m.SaveFinished: save_finished,
+    m.Sampled: sampled,
+    m.Confirmed: confirmed,
+    m.Terminated: terminated,
+    m.Escalated: lambda job, _: job.kinds(m.Escalated()) == [m.KillTree],
+    m.Ended: ended,
+    m.Signalled: signalled,
+    m.Reported: reported,
+    m.Exited: exited,
+    m.Settled: lambda job, _: job(m.Settled()) == [m.Exit(75, finished=False)],
+}
+
+
+@pytest.mark.parametrize(
+    ("phase", "event"), lifecycle.TRANSITIONS, ids=lambda key: getattr(key, "__name__", None) or key.name
+)
+def test_row(phase, event):
+    job = job_in(phase)
+    job.rows.clear()
+    assert CHECKS[event](job, phase)
+    assert (phase, event) in job.rows
+
+
+def test_an_event_with_no_row_changes_nothing():
+    job = job_in(Phase.KILLING)
+    before = job.state
+    assert (job(m.RuleFired(KILL, pool())), job.sample(room=-1), job.state) == ([], [], before)
+
+
+# Who is stopped, and when
+
+
+@pytest.mark.parametrize(
+    ("postpones", "save", "has_handler", "then"),
+    [
+        (True, DONE, True, m.Announce),
+        (True, DONE, False, m.Announce),
+        (True, lifecycle.STILL_RECENT, True, m.Announce),
+        (True, None, False, m.Announce),
+        (True, FAILED, False, m.Announce),
+        (True, None, True, m.Confirm),
+        (True, FAILED, True, m.Confirm),
+        (True, lifecycle.NOT_STARTED, True, m.Confirm),
+        (False, DONE, False, m.Confirm),
+        (False, None, False, m.Confirm),
+        (False, lifecycle.NOT_STARTED, True, m.Confirm),
+        (False, lifecycle.NOT_STARTED, False, m.Finish),
+        (False, FAILED, True, m.Finish),
+    ],
+)
+def test_what_follows_a_save(postpones, save, has_handler, then):
+    assert Job().kinds(request(Stop(), postpones=postpones, save=save, has_handler=has_handler)) == [then]
+
+
+@pytest.mark.parametrize(
+    ("kind", "total", "room", "seconds_left", "is_due"),
+    [
+        ("job", GiB, 0, 0.01, False),
+        ("job", GiB, -1, None, True),
+        ("cgroup", GiB, 30 * MiB, 0.1, False),
+        ("cgroup", GiB, 25 * MiB, 1.0, True),
+        ("cgroup", GiB, 25 * MiB, 60.0, False),
+        ("cgroup", GiB, 10 * MiB, 600.0, True),
+        ("host", 2048 * GiB, 2 * GiB, 1.0, False),
+        ("host", 2048 * GiB, 255 * MiB, 600.0, True),
+    ],
+)
+def test_the_last_safe_moment(kind, total, room, seconds_left, is_due):
+    commands = job_in(Phase.POSTPONED).sample(kind=kind, total=total, room=room, seconds_left=seconds_left)
+    assert [type(command) for command in commands] == [m.Confirm] * is_due
+
+
+def test_a_job_that_levels_off_is_let_go():
+    job = job_in(Phase.POSTPONED)
+    assert job.sample(1000) == job.sample(29, seconds_left=None) == []
+    assert job.sample(2, seconds_left=None) == [m.Finish(job.request, lifecycle.NOT_NEEDED)]
+    assert job.end() == m.Exit(0, finished=True)
+
+
+@pytest.mark.parametrize("fresh", [{"pressure": pool(MiB)}, {"is_locked": True}, {"ending": {"2": "other"}}])
+def test_a_postponed_stop_goes_on_waiting_if_the_fresh_reading_is_not_the_last_moment_for_it(fresh):
+    job = job_in(Phase.POSTPONED)
+    job.sample(room=-1)
+    assert (job.confirm(job.request, **fresh), job.state.phase) == ([], Phase.POSTPONED)
+
+
+def test_a_postponed_job_is_saved_again_as_the_room_shrinks_or_the_save_ages():
+    job = job_in(Phase.POSTPONED)
+    job.save(seconds=2)
+    assert job.sample(1, room=20 * MiB) == job.sample(5, room=30 * MiB) == []
+    assert (job.sample(room=20 * MiB), job.sample(room=20 * MiB)) == ([m.SaveAgain(job.request)], [])
+    assert job.sample(120, room=19 * MiB) == [m.SaveAgain(job.request)]
+
+
+@pytest.mark.parametrize(("result", "then"), [(DONE, m.Finish), (FAILED, m.Save)])
+def test_a_recent_save_is_not_repeated(result, then):
+    job = Job()
+    job.save(result=result)
+    assert job.kinds(request(Checkpoint(), postpones=True), 5) == [then]
+    assert job.kinds(request(Checkpoint())) == [m.Save]
+
+
+def test_a_stop_waits_for_a_save_to_begin_for_a_third_of_the_time_left_whatever_came_before():
+    job = Job()
+    job(request(Checkpoint(), pressure=pool(seconds_left=60)))
+    [save] = job(urgent := request(Checkpoint(), before_stop=True, has_handler=True))
+    assert (save.inexact_after, job.sample(1.9)) == (1.0, [])
+    assert job.sample(0.2) == [m.Finish(urgent, lifecycle.NOT_STARTED)]
+    assert job(m.SaveFinished(urgent, DONE)) == []
+
+
+def test_without_a_handler_it_waits_until_the_last_moment():
+    job = Job()
+    job(saving := request(Checkpoint(), before_stop=True))
+    assert (job.sample(5), job.sample(room=-1)) == ([], [m.Finish(saving, lifecycle.NOT_STARTED)])
+
+
+def test_a_save_that_has_begun_is_waited_for_and_its_workers_are_paused_only_meanwhile():
+    job = Job()
+    job(saving := request(Checkpoint(), before_stop=True, has_handler=True))
+    assert job(m.SaveStarted(saving)) == job.sample(10, room=80 * MiB) == []
+    assert job.sample(room=70 * MiB) == [m.PauseWorkers(saving)]
+    assert job.kinds(m.SaveFinished(saving, FAILED)) == [m.Finish, m.ResumeWorkers]
+
+
+def test_a_doubt_calls_the_stop_off():
+    job = job_in(Phase.CONFIRMING)
+    assert job.confirm(job.request, doubt="no") == [m.Finish(job.request, Result("skipped", "no"))]
+    assert job.end().status == 0
+
+
+@pytest.mark.parametrize(("action", "then"), [(Stop(), []), (Kill(), [m.Escalate("2")])])
+def test_a_job_is_not_ended_beside_another_but_a_kill_cuts_that_ones_grace_short(action, then):
+    job = Job()
+    job(ending := request(action))
+    finish, *others = job.confirm(ending, ending={"2": "other.py"})
+    assert (finish.result.outcome, others, job.state.phase) == ("skipped", then, Phase.RUNNING)
+
+
+def test_a_refused_rule_cools_down():
+    job = Job()
+    assert job.kinds(request(Stop(), refusal="dry run")) == [m.Finish]
+    assert [bool(job(m.RuleFired(LEAK, pool()), after)) for after in (29, 2)] == [False, True]
+
+
+@pytest.mark.parametrize(("kind", "is_held_back"), [("job", True), ("cgroup", False)])
+def test_sigterm_gets_a_head_start_only_where_no_kernel_is_about_to_kill(kind, is_held_back):
+    assert bool(job_in(Phase.STOPPING)(m.RuleFired(KILL, pool(kind=kind)), 0.1)) != is_held_back
+
+
+def test_a_grace_period_that_runs_out_is_reported():
+    job = job_in(Phase.STOPPING)
+    job(m.Terminated(job.request, False))
+    assert "within 30 s" in job(m.Ended(DONE))[0].result.detail
+
+
+def test_a_signal_that_ends_jobs_needs_the_same_proof():
+    job = Job()
+    assert job.kinds(signal := request(Signal(signal=SignalName("SIGTERM")))) == [m.Confirm]
+    assert job.confirm(signal) == [m.Finish(signal, DONE)]
+
+
+def test_a_stop_that_the_daemon_has_confirmed_begins_at_once():
+    assert Job().kinds(m.Request(Stop())) == [m.Terminate]
+
+
+# Exits and restarts
+
+
+@pytest.mark.parametrize(("event", "status"), [(m.Signalled(), 0), (m.Signalled(ended=True), 75)])
+def test_only_a_signal_that_the_job_outlived_is_forgotten(event, status):
+    job = Job()
+    job(event), job(m.Exited(0), 61)
+    assert job(m.Settled())[0].status == status
+
+
+def test_the_blame_for_an_exit_outlasts_the_rules_other_actions():
+    job = Job()
+    job(m.Signalled()), job(m.Exited(0), 1)
+    assert job(m.Settled(), 3600)[0].status == 75
+
+
+@pytest.mark.parametrize("how", [{"interrupted": True}, {"signalled": True}])
+def test_an_exit_0_after_the_schedulers_signal_is_not_finished(how):
+    assert Job().end(0, **how) == m.Exit(0, finished=False)
+
+
+@pytest.mark.parametrize(
+    ("progress", "gave_up"),
+    [
+        (m.Progress(3), None),
+        (m.Progress(3, saved_step=5), None),
+        (m.Progress(3, saved_step=9, resumed_step=5), None),
+        (m.Progress(3, saved_step=5, resumed_step=5), "this try resumed from step 5, and saved no later one"),
+        (m.Progress(0, saved_step=9), "no restarts are left"),
+    ],
+)
+def test_restarts_end_early_only_on_proof_of_no_progress(progress, gave_up):
+    outcome = Job(stopped=True, progress=progress).end()
+    restart = m.Restart(m.Progress(2, progress.saved_step, None, progress.saved_step is not None))
+    assert outcome == (m.Exit(75, False, gave_up) if gave_up else restart)
+
+
+@pytest.mark.parametrize(
+    ("error", "returncode", "how", "then"),
+    [
+        (True, 1, {}, m.Restart),
+        (False, 1, {}, m.Exit),
+        (True, 0, {}, m.Exit),
+        (True, 1, {"interrupted": True}, m.Exit),
+    ],
+)
+def test_only_a_memory_error_is_restarted(error, returncode, how, then):
+    job = Job(progress=m.Progress(1))
+    job(m.Reported("job_error" if error else "other"))
+    assert type(job.end(returncode, **how)) is then
+
+
+@pytest.mark.parametrize(("resumes", "warnings"), [(True, 0), (False, 1)])
+def test_a_restarted_job_that_trains_without_our_checkpoint_is_reported_once(resumes, warnings):
+    job = Job(progress=m.Progress(1, 5, expects_resume=True))
+    job(m.Reported("checkpoint_resumed" if resumes else "other", {"step": 5}))
+    assert len(job(m.Reported("training")) + job(m.Reported("training"))) == warnings

@@ -1,0 +1,124 @@
+"""The lifecycle's promises, for three jobs in one pool, over seeded random orders of events."""
+
+import math
+import random
+from collections import Counter
+
+from devwatch.config.schema import Checkpoint, Kill, Signal, Stop
+from devwatch.config.values import SignalName
+from devwatch.model import Result
+from devwatch.policy import lifecycle
+from devwatch.policy import messages as m
+from devwatch.policy.lifecycle import JobState, Phase
+from tests.policy.test_lifecycle import DONE, FAILED, KILL, LEAK, pool
+from tests.support import MiB
+
+JOBS = "abc"
+ACTIONS = [Checkpoint(), Checkpoint(), Stop(), Stop(), Kill(), Signal(signal=SignalName("SIGTERM"))]
+
+
+class Pool:
+    """Plays the supervisor: it answers each command at some later time, with any outcome."""
+
+    def __init__(self, seed):
+        self.chance, self.now = random.Random(seed), 0.0
+        self.states = {job: JobState(progress=m.Progress(self.chance.choice([None, 0, 2]))) for job in JOBS}
+        self.unanswered, self.finishes, self.seen = [], Counter(), Counter()
+        self.paused, self.signalled, self.ended = set(), set(), set()
+
+    def post(self, job, event):
+        if isinstance(event, m.Request):
+            self.finishes[event] = 0
+        self.states[job], commands = lifecycle.step(self.states[job], event, self.now)
+        for command in commands:
+            self.carry_out(job, command)
+        assert len(self.signalled) <= 1, "two jobs of one pool are being ended"
+        for name in self.paused:
+            assert self.states[name].saves or self.states[name].phase is Phase.STOPPING, "paused for nothing"
+        return commands
+
+    def carry_out(self, job, command):
+        self.seen[type(command)] += 1
+        match command:
+            case m.Finish(request):
+                self.finishes[request] += 1
+            case m.PauseWorkers():
+                assert job not in self.paused
+                self.paused.add(job)
+            case m.ResumeWorkers():
+                self.paused.remove(job)
+            case m.Escalate(other):
+                self.post(other, m.Escalated())
+            case m.Save() | m.Confirm() | m.Terminate() | m.KillTree():
+                assert math.isfinite(command.timeout)
+                self.unanswered.append((job, command))
+                self.signalled |= {job} if isinstance(command, m.Terminate | m.KillTree) else set()
+
+    def pressure(self):
+        room, seconds_left = (
+            self.chance.choice([-1, 5, 20, 100]) * MiB,
+            self.chance.choice([None, 0.5, 6, 600]),
+        )
+        return pool(room, seconds_left, self.chance.choice(["job", "cgroup"]))
+
+    def answer_one(self):
+        choice = self.chance.choice
+        job, command = self.unanswered.pop(self.chance.randrange(len(self.unanswered)))
+        match command:
+            case m.Save(request):
+                self.post(job, m.SaveFinished(request, choice([DONE, FAILED])))
+            case m.Confirm(request):
+                ending = {name: name for name, state in self.states.items() if state.ending and name != job}
+                doubt, is_locked = choice([None, None, None, "no"]), choice([False, False, True])
+                self.post(job, m.Confirmed(request, doubt, self.pressure(), ending, is_locked))
+            case m.Terminate(request):
+                self.post(job, m.Terminated(request, choice([True, False])))
+            case m.KillTree():
+                self.signalled.remove(job), self.ended.add(job)
+                self.post(job, m.Ended(choice([DONE, Result("timed_out")])))
+
+    def anything(self):
+        choice, job = self.chance.choice, self.chance.choice(JOBS)
+        self.now += choice([0, 0.01, 1, 100])
+        flags = {name: choice([True, False]) for name in ("before_stop", "postpones", "has_handler")}
+        save, refusal = choice([None, DONE, FAILED, lifecycle.NOT_STARTED]), choice([None] * 9 + ["dry run"])
+        events = {
+            m.Request(choice(ACTIONS), LEAK, self.pressure(), save=save, refusal=refusal, **flags): 8,
+            m.RuleFired(choice([LEAK, KILL]), self.pressure()): 1,
+            m.Exited(choice([0, 1, -15])): 0.3,
+        }
+        events = [*events.items(), (m.Sampled({"pool": self.pressure()}), 6)]
+        events += [(m.SaveStarted(request), 3) for request in self.states[job].saves]
+        if self.unanswered and self.chance.random() < 0.4:
+            self.answer_one()
+        else:
+            self.post(job, *self.chance.choices(*zip(*events, strict=True)))
+
+    def fall_quiet(self):
+        """The pool can no longer be read, and every command runs to its timeout."""
+        for _ in range(2):
+            while self.unanswered:
+                self.answer_one()
+            self.now += lifecycle.LEVEL_SECONDS
+            for job in JOBS:
+                self.post(job, m.Sampled({}))
+
+
+def test_the_promises_hold_in_any_order():
+    seen = Counter()
+    for seed in range(400):
+        run = Pool(seed)
+        for _ in range(80):
+            run.anything()
+        run.fall_quiet()
+        assert set(run.finishes.values()) == {1}, f"seed {seed}: a wait did not end, or ended twice"
+        assert not run.paused, f"seed {seed}"
+        for job in JOBS:
+            run.now += 1000
+            run.post(job, m.Exited(0))
+            [outcome] = run.post(job, m.Settled())
+            assert (isinstance(outcome, m.Restart) or outcome.status == 75) == (job in run.ended), (
+                f"seed {seed}"
+            )
+        seen += run.seen
+    assert set(seen) == set(m.Command.__args__)

@@ -1,0 +1,62 @@
+"""Blame within one job, and among the jobs of several `exec`s."""
+
+import pytest
+
+from devwatch.policy import programs
+from devwatch.policy.programs import Node
+from tests.policy.world import World, config_of
+from tests.support import GiB, MiB
+
+SHELL, LEAKING, STEADY, THIRD = 1, 2, 3, 4
+
+
+def python(pid, *children, **fields):
+    return Node(pid, children, is_python=True, **fields)
+
+
+@pytest.mark.parametrize(
+    ("root", "ended"),
+    [
+        pytest.param(Node(SHELL, (python(LEAKING), python(STEADY))), LEAKING, id="two trainers"),
+        pytest.param(Node(SHELL, (python(LEAKING), Node(STEADY))), None, id="a trainer and tee"),
+        pytest.param(Node(SHELL, (Node(THIRD, (python(LEAKING),)), python(STEADY))), THIRD, id="a subshell"),
+        pytest.param(Node(SHELL, (python(THIRD, python(LEAKING), python(STEADY)),)), LEAKING, id="a sweep"),
+        pytest.param(
+            python(SHELL, python(LEAKING), python(STEADY), is_trainer=True), None, id="a trainer's helpers"
+        ),
+        pytest.param(python(LEAKING, python(THIRD), python(STEADY)), None, id="the parent grows"),
+        pytest.param(
+            Node(SHELL, (python(LEAKING, is_worker=True), python(STEADY, is_worker=True))), None, id="ranks"
+        ),
+    ],
+)
+def test_what_is_ended(root, ended):
+    assert programs.to_blame(root, {LEAKING: GiB, STEADY: MiB}, {LEAKING: 100 * MiB, THIRD: 0}) == ended
+
+
+def test_a_large_process_that_swings_is_not_taken_for_the_small_one_that_leaks():
+    peaks = ()
+    for step in range(200):
+        sizes = {STEADY: 1000 + step % 5 * 200, LEAKING: step * 2}
+        peaks = programs.record_peak(peaks, sizes)
+    grown = programs.growth(peaks, sizes)
+    assert grown[STEADY] == 0 < grown[LEAKING]
+
+
+@pytest.mark.parametrize(
+    ("own", "peers", "is_blamed"),
+    [
+        (0.25, (), False),
+        (0.25, (0.25, 0.25, 0.25), True),
+        (0.1, (0.9,), False),
+        (0.2, (0.2,), False),
+        (0.0, (0.0,), False),
+    ],
+    ids=["alone", "four alike", "a peer is far worse", "a neighbour took most", "no growth"],
+)
+def test_jobs_under_other_execs_count_with_this_one(own, peers, is_blamed):
+    world = World(config_of('watch = "host"\nfree_below = "10%"\nactions = ["stop"]'))
+    world.job_fields = {"job": {"peer_shares": {"pool": peers}}}
+    world.follow(lambda t: 0.1 + own * t / 100, 79, others=lambda t: 0.1 + (1 - own) * t / 100)
+    assert world.history
+    assert bool(world.first("test")) == is_blamed
