@@ -92,7 +92,8 @@ def bystander(look_alikes):
         argv = map(str, hog("--start", BYSTANDER_MIB, "--stay", 86400))
         look_alikes.append(subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True))
         with look_alikes[-1].stdout as output:
-            output.readline()
+            assert output.readline().startswith(b"ready")
+            assert output.readline() == b"taken\n"
     yield look_alikes[-1]
     assert look_alikes[-1].poll() is None, "the bystander was killed"
     assert psutil.Process(look_alikes[-1].pid).status() != psutil.STATUS_STOPPED, "the bystander was frozen"

@@ -30,6 +30,8 @@ from devwatch.threads import off_loop
 NAMING_SECONDS = 5.0
 NOTIFY_SECONDS = 3.0  # at `exec`'s exit; after that the sender goes on alone
 
+Firing = tuple[Rule, str, str | None]  # with the pool and the culprit
+
 
 @dataclass
 class Response:
@@ -55,7 +57,7 @@ class Responder:
         self._tasks, self._monitor, self._jobs = tasks, monitor, monitor.registry.jobs
         self._executor, self._recorder, self._log = executor, recorder, log
         self._notifications = notify.Notifications()
-        self._running: dict[tuple[Rule, str, str | None], Response] = {}  # by rule, pool and culprit
+        self._running: dict[Firing, Response] = {}
         self._notifying: set[anyio.Event] = set()
         self._announced: dict[tuple[str, str], Reading] = {}  # by rule and pool, until it clears
         monitor.observers.append(self._respond)
@@ -115,20 +117,22 @@ class Responder:
         self._announced = {key: pool for key, pool in self._announced.items() if engine.state_of(state, pool)}
         self._announced[rule.name, reading.pool] = reading
 
-        async def respond() -> None:
-            try:
-                if culprit:
-                    response.culprit = (
-                        await program_to_blame(culprit, reading) if rule.ends_job else program_at(culprit)
-                    )
-                    response.stops = culprit.may_signal and any(
-                        isinstance(a, schema.Stop) for a in rule.actions
-                    )
-                await self._perform_all(rule, response)
-            finally:
-                self._running.pop(key).finished.set()
+        self._tasks.start_soon(self._carry_out, key, response, culprit)
 
-        self._tasks.start_soon(respond)
+    async def _carry_out(self, key: Firing, response: Response, culprit: LiveJob | None) -> None:
+        rule = key[0]
+        try:
+            if culprit and response.decision:
+                program = program_at(culprit)
+                if rule.ends_job:
+                    program = await program_to_blame(culprit, response.decision.reading)
+                    if not culprit.state.writing:  # while it saves, the agent catches SIGTERM too
+                        culprit.has_handler = program.has_sigterm_handler()
+                response.culprit = program
+                response.stops = culprit.may_signal and any(isinstance(a, schema.Stop) for a in rule.actions)
+            await self._perform_all(rule, response)
+        finally:
+            self._running.pop(key).finished.set()
 
     def _is_admitted(self, rule: Rule, decision: Decision, jobs: list[LiveJob]) -> bool:
         if not (rule.ends_job and jobs and (pressure := self._pressure(decision))):
@@ -230,8 +234,6 @@ class Responder:
     async def _request(self, program: Program, action: Action, response: Response) -> Result:
         """Hands an action to the lifecycle."""
         job, rule = program.job, response.rule
-        if response.stops and not (job.state.writing or response.save):  # a saving agent catches SIGTERM too
-            job.has_handler = program.has_sigterm_handler()
 
         async def save_again() -> None:
             saves = [
