@@ -31,7 +31,7 @@ def test_leaking_training_is_relieved_then_stopped_before_its_limit(devwatch):
     assert done.index(("empty_cache", "done")) < done.index(("stop", "done"))
     assert run.events("action_finished", action="empty_cache")[0]["freed_bytes"] >= 0
     assert run.events("rule_fired", rule="stop a fast leak")[0]["free"] > 0
-    assert ("kill", "done") not in actions(run)
+    assert run.events("stop_postponed")[0]["saved"]
     assert survivors(processes) == []
 
 

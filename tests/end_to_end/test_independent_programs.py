@@ -82,7 +82,7 @@ def test_each_kernel_of_a_jupyter_server_is_a_job_of_its_own(devwatch, start, tm
 @pytest.mark.parametrize("share_a_lock", [True, False])
 def test_of_several_execs_that_leak_alike(devwatch, tmp_path, share_a_lock):
     """Exactly one is stopped if they can share a lock, and else none."""
-    rule = f'watch = "host"\nfree_below = "{line_below_free(1800)}"\ncooldown = "1s"\nactions = ["stop"]'
+    rule = f'watch = "host"\nfree_below = "{line_below_free(1500)}"\ncooldown = "1s"\nactions = ["stop"]'
     config, runs = (
         write(tmp_path / "watch.toml", f'default_rules = false\n[[rule]]\nname = "low"\n{rule}'),
         [],
@@ -90,7 +90,7 @@ def test_of_several_execs_that_leak_alike(devwatch, tmp_path, share_a_lock):
     for number in range(3):
         (tmp_path / str(number)).mkdir()
         job = hog(
-            "--take", PLENTY // 4, "--rate", 100, "--when", "go", "--on-term", "save", "--save-seconds", 0.5
+            "--take", PLENTY // 3, "--rate", 100, "--when", "go", "--on-term", "save", "--save-seconds", 0.5
         )
         env = {} if share_a_lock else {"TMPDIR": str(tmp_path / str(number))}
         runs.append(devwatch("exec", "--config", config, "--", *job, env=env))
@@ -101,5 +101,5 @@ def test_of_several_execs_that_leak_alike(devwatch, tmp_path, share_a_lock):
         assert (first.wait(), sum(run.stdout.count("saving") for run in runs)) == (75, 1)
     else:
         for run in runs:
-            run.wait_for_output("taken")
+            run.wait_for_output("taken"), run.wait_for("action_finished")
             assert set(actions(run)) == {("stop", "skipped")}

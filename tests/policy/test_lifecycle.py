@@ -269,6 +269,22 @@ def test_a_save_that_has_begun_is_waited_for_and_its_workers_are_paused_only_mea
     assert job.kinds(m.SaveFinished(saving, FAILED)) == [m.Finish, m.ResumeWorkers]
 
 
+def test_a_default_stop_that_just_missed_its_threshold_is_confirmed_again_without_a_cooldown():
+    job = Job()
+    job(stop := request(Stop(), postpones=True, has_handler=True))
+    assert (
+        job.confirm(stop, doubt="not crossed", pressure=pool(101 * MiB)) == job.sample(room=100 * MiB) == []
+    )
+    assert [type(command) for command in job.sample(room=99 * MiB)] == [m.Confirm]
+
+
+@pytest.mark.parametrize(("unsaved_seconds", "saves"), [(2, 0), (60, 1)])
+def test_a_save_is_risked_at_the_very_end_only_for_much_work(unsaved_seconds, saves):
+    job = job_in(Phase.POSTPONED)
+    job.save()
+    assert len(job.sample(unsaved_seconds, room=MiB, seconds_left=0.1)) == saves
+
+
 def test_a_doubt_calls_the_stop_off():
     job = job_in(Phase.CONFIRMING)
     assert job.confirm(job.request, doubt="no") == [m.Finish(job.request, Result("skipped", "no"))]

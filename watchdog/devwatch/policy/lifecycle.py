@@ -240,7 +240,7 @@ def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
 
 def _review_postponed(state: JobState, request: Request, pressure: Pressure | None, now: float) -> Step:
     others = _without(state.postponed, request)
-    if pressure and timing.is_last_moment(pressure):
+    if pressure and _is_due(request, pressure):
         return _confirm(state._replace(postponed=others), request, pressure)
     if pressure is None or pressure.seconds_left is None:
         if now - state.postponed[request] < LEVEL_SECONDS:
@@ -248,12 +248,18 @@ def _review_postponed(state: JobState, request: Request, pressure: Pressure | No
         return state._replace(postponed=others), [Finish(request, NOT_NEEDED)]
     state = state._replace(postponed={**state.postponed, request: now})
     last, is_first = state.last_save, request is next(iter(state.postponed))
-    if is_first and last and not state.saves and timing.is_save_due(last, pressure, now):
+    if is_first and last and not state.saves and timing.is_resave_due(last, pressure, now):
         # Counted as tried, so that the next sample does not ask again before this request has arrived.
         return state._replace(last_save=timing.LastSave(now, last.seconds, pressure, False)), [
             m.SaveAgain(request)
         ]
     return state, []
+
+
+def _is_due(request: Request, pressure: Pressure | None) -> bool:
+    if pressure is None:
+        return False
+    return timing.is_last_moment(pressure) if _can_wait(request) else pressure.room < _pool(request).room
 
 
 def _sampled_while_stopping(state: JobState, event: m.Sampled, _now: float) -> Step:
@@ -288,16 +294,25 @@ def _confirmed(state: JobState, event: m.Confirmed, now: float) -> Step:
         return state, []
     state = state._replace(confirming=tuple(other for other in state.confirming if other is not request))
     is_blocked = event.is_locked or bool(event.ending)
+    is_early = not _is_due(request, event.pressure)
+    if _is_near_miss(event) or (_can_wait(request) and not event.doubt and (is_blocked or is_early)):
+        return state._replace(postponed={**state.postponed, request: now}), []
     if event.doubt:
         return state, [Finish(request, Result("skipped", event.doubt))]
-    if _can_wait(request) and (is_blocked or not (event.pressure and timing.is_last_moment(event.pressure))):
-        return state._replace(postponed={**state.postponed, request: now}), []
     if is_blocked:
         other = next(iter(event.ending.values()), "another exec's job")
         result = Result("skipped", f"{other} is being ended first, and its memory has yet to come back")
         hurried = event.ending if isinstance(request.action, Kill) else ()
         return state, [Finish(request, result), *map(m.Escalate, hurried)]
     return _end(state, request, now)
+
+
+def _is_near_miss(event: m.Confirmed) -> bool:
+    """The fresh reading is just back over the threshold. A fast leak cannot wait for the rule's cooldown."""
+    request, fresh = event.request, event.pressure
+    if not (event.doubt and request.postpones and isinstance(request.action, Stop) and fresh):
+        return False
+    return fresh.seconds_left is not None and fresh.room > _pool(request).room
 
 
 def _end(state: JobState, request: Request, now: float) -> Step:

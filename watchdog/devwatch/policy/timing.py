@@ -11,7 +11,7 @@ RESERVE_SHARE, RESERVE_BYTES = 0.01, 256 << 20
 WAIT_SHARE, SHORTEST_WAIT_SECONDS = 1 / 3, 0.75
 EXACT_SAVE_SECONDS = 2.0  # the least wait for a step boundary, unless a stop is to follow
 MEASURING_SECONDS = 30.0  # reading a terabyte's page tables takes ten
-RESAVE_ROOM_SHARE = 1 / 4
+RESAVE_ROOM_SHARE, LITTLE_WORK_SECONDS = 1 / 4, 5.0
 STALE_SECONDS, STALE_SAVE_LENGTHS = 120.0, 20
 PAUSE_ROOM_SHARE, PAUSE_SAFETY_FACTOR = 3 / 4, 2.0
 FUTILE_RELEASES, FIRST_BACK_OFF_SECONDS, LONGEST_BACK_OFF_SECONDS = 3, 15.0, 900.0
@@ -54,6 +54,14 @@ def is_save_due(last: LastSave | None, pressure: Pressure, now: float) -> bool:
     age = now - last.time
     has_shrunk = age >= last.seconds and pressure.room <= last.pressure.room * RESAVE_ROOM_SHARE
     return has_shrunk or age >= max(STALE_SECONDS, last.seconds * STALE_SAVE_LENGTHS)
+
+
+def is_resave_due(last: LastSave, pressure: Pressure, now: float) -> bool:
+    """A save that would begin at the very end is cut short, and is worth that risk only if much is unsaved."""
+    is_too_late = (
+        pressure.seconds_left or 0
+    ) < SHORTEST_WAIT_SECONDS and now - last.time < LITTLE_WORK_SECONDS
+    return not is_too_late and is_save_due(last, pressure, now)
 
 
 def should_pause(start: Pressure, now: Pressure, needed_seconds: float) -> bool:

@@ -114,6 +114,7 @@ def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Mea
                 inherited[pid] = earlier.inherited.get(pid, anonymous) if _is_fork(pid, pids) else 0
                 shares[pid] = Holding(max(0, anonymous - inherited[pid]), 0)
             else:
+                resident[pid] = holding_of(pid) or holding  # again, as close in time to the PSS as can be
                 shares[pid] = _proportional(pid, holding)
     # A process that left in mid-pass has handed its share of the common pages to those read after it.
     shares = {pid: share for pid, share in shares.items() if holding_of(pid)}
