@@ -18,7 +18,7 @@ demo: setup
 
 test: setup
 	$(MAKE) --jobs 2 lint compile-torch
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not alone and not slow"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not alone"
 	$(BIN)/pytest -m alone
 
 lint: setup
@@ -36,7 +36,6 @@ test-system: setup
 
 test-slow: setup
 	$(BIN)/pytest tests/slow
-	$(BIN)/pytest -m slow
 
 test-gpu: setup
 	$(BIN)/pytest tests/gpu

@@ -62,16 +62,13 @@ def assert_acts_once_filled(job, source, fill):
     job.wait_for_output("signalled")
 
 
-@pytest.mark.parametrize(
-    ("library", "source"), [("nvml", "cuda:0"), pytest.param("level_zero", "xpu:0", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("library", "source"), [("nvml", "cuda:0"), ("level_zero", "xpu:0")])
 def test_a_vendors_library_drives_a_rule(library, source, request, devwatch, warn_when_low, bystander):
     driver = request.getfixturevalue(library)
     driver.add()
     assert_acts_once_filled(devwatch("exec", *warn_when_low), source, lambda: driver.set(0, free=GiB))
 
 
-@pytest.mark.slow
 def test_amds_sysfs_drives_a_rule(start, tmp_path, warn_when_low, bystander):
     card = sysfs.card(tmp_path, **sysfs.amd_memory(16 * GiB))
     log = tmp_path / "devwatch.jsonl"

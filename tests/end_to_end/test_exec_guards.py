@@ -55,7 +55,6 @@ def test_crossing_the_env_limit_releases_caches_and_then_stops(devwatch):
     assert run.events("rule_fired", rule="stop a job over its env limit")[0]["usable"] == 0
 
 
-@pytest.mark.slow
 def test_a_rules_actions_run_in_order_inside_the_job_and_then_signal_it(devwatch, tmp_path):
     config = rule(
         tmp_path,
@@ -224,7 +223,6 @@ def test_a_dry_run_only_says_what_it_would_do(devwatch):
     assert len(run.events("rule_fired", rule="kill past --limit")) == 1
 
 
-@pytest.mark.slow
 def test_the_job_runs_to_its_end_when_devwatch_is_killed(devwatch):
     run = devwatch("exec", "--", *TRAIN, "--steps", "150")
     run.wait_for_output("step 50")

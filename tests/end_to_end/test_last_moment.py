@@ -71,6 +71,9 @@ def test_a_leak_is_stopped_at_its_limit_with_a_recent_save(devwatch):
     later = [save for save in run.events("checkpoint_saved") if save["timestamp"] > postponed["timestamp"]]
     assert later[-1]["exact"]
     assert ("stop", "done") in actions(run)
+    replay = devwatch("replay", run.events("incident_written")[0]["path"])
+    assert replay.wait() == 0
+    assert re.search(r"(?s)was saving.*was postponed.*was confirming.*was stopping", replay.stdout)
     assert float(re.search(r"([\d.]+) MiB of 500.0 MiB used", run.stderr)[1]) >= 500
 
 

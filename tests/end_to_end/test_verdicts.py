@@ -116,14 +116,12 @@ def test_a_leak_names_its_holder_and_replays_as_it_happened(devwatch, trainer, b
     assert set(logged) <= decisions
 
 
-@pytest.mark.slow
 def test_losses_kept_with_their_graph(devwatch, trainer, bystander):
     run = devwatch("exec", "--limit", "520M", *trainer("kept.append(model(torch.ones(2048, 256)).mean())"))
     verdict = verdict_of(run)
     assert (verdict.kind, verdict.cause.suspect.holder.name) == ("kept_graph", "kept")
 
 
-@pytest.mark.slow
 def test_growing_loader_workers(devwatch, trainer, bystander):
     setup = LOADER.format(each_sample='cache.append(b"x" * (3 << 20)); yield number')
     run = devwatch("exec", "--limit", "600M", *trainer(setup=setup, batches="loader"))
@@ -150,7 +148,6 @@ def test_a_full_dev_shm(start, trainer, tmp_path, bystander):
     assert verdict_of(run).kind == "shm_full"
 
 
-@pytest.mark.slow
 def test_one_spike(devwatch, trainer, bystander):
     spike = "if step == 100: torch.ones(1 << 27).add_(time.sleep(60))"
     run = devwatch("exec", "--limit", "600M", *trainer(spike))
@@ -160,9 +157,9 @@ def test_one_spike(devwatch, trainer, bystander):
 @pytest.mark.parametrize(
     ("allocated", "reserved", "neighbours", "kind"),
     [
-        pytest.param(77, 78, 0, "device_full", marks=pytest.mark.slow),
+        (77, 78, 0, "device_full"),
         (41, 78, 0, "fragmentation"),
-        pytest.param(8, 8, 70, "neighbour", marks=pytest.mark.slow),
+        (8, 8, 70, "neighbour"),
     ],
 )
 def test_a_device_out_of_memory(

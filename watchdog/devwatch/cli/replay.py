@@ -18,14 +18,15 @@ def main(arguments: Namespace) -> int:
     incident, config = record.load(path), loading.load(Path(arguments.config)) if arguments.config else None
     with record.refusing_bad_values(path):
         result = replay(incident, config)
-        lines = map(printable, _lines(incident, result))
+        lines = map(printable, [*_lines(incident, result), *(() if config else _phase_lines(incident))])
         print(_as_json(incident, result) if arguments.json else "\n".join(lines))
     return 0
 
 
 def _as_json(incident: Record, result: Replay) -> str:
     decisions = [{**asdict(change), "timestamp": incident.epoch(change.time)} for change in result.changes]
-    return json.dumps({"exact_from": result.exact_from, "decisions": decisions}, indent=2)
+    phases = [{"time": event.time, **event.fields} for event in incident.events("job_phase")]
+    return json.dumps({"exact_from": result.exact_from, "decisions": decisions, "phases": phases}, indent=2)
 
 
 def _lines(incident: Record, result: Replay) -> Iterator[str]:
@@ -49,6 +50,14 @@ def _lines(incident: Record, result: Replay) -> Iterator[str]:
     elif result.exact_from > start:
         yield f"Before {result.exact_from - start:,.2f} s the samples are thinned, and the replay approximate (~)."
     yield f"The record ends at {incident.end - start:,.2f} s. Memory is as recorded: replayed actions change nothing."
+
+
+def _phase_lines(incident: Record) -> Iterator[str]:
+    if events := incident.events("job_phase"):
+        yield "The lifecycle, as it was recorded:"
+    for event in events:
+        moment = f"{event.time - incident.header.time:,.2f} s"
+        yield f"{moment:>12}  {event.fields.get('job')} was {event.fields.get('phase')}"
 
 
 def _crossings(changes: list[Change]) -> list[tuple[Change, int]]:
