@@ -4,7 +4,6 @@ import anyio
 import pytest
 
 from devwatch.actions import notify
-from devwatch.actions.context import ActionContext
 from devwatch.config import loading
 from devwatch.config.addresses import SecretUrl
 from devwatch.config.schema import Notify
@@ -22,8 +21,8 @@ def post(monkeypatch):
     def post(pid, at, outcome="done"):
         monkeypatch.setattr(notify.time, "monotonic", lambda: at)
         monkeypatch.setattr(notify, "_deliver", lambda order: post.sent.append(order) or Result(outcome))
-        context = ActionContext({"rule": "low", "job": "train.py", "pid": pid})
-        return anyio.run(notifications.send, Notify(url=SecretUrl(URL)), context).outcome
+        facts = {"rule": "low", "job": "train.py", "pid": pid}
+        return anyio.run(notifications.send, Notify(url=SecretUrl(URL)), facts).outcome
 
     post.sent = []
     return post

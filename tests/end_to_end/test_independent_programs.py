@@ -38,6 +38,34 @@ def test_the_leaking_one_of_two_trainers_is_stopped_and_the_larger_finishes(
     assert (run.stdout.count("finished"), run.stdout.count("saved")) == (1, on_term == "save")
 
 
+@pytest.mark.parametrize("trap", ["an earlier high", "a late sibling", "a late worker"])
+def test_the_steady_one_finishes_after(devwatch, tmp_path, trap):
+    def program(*options):
+        return shlex.join(map(str, hog(*options)))
+
+    steady = program("--start", 150 if trap == "an earlier high" else 0, "--when", "finish", "--stay", 0)
+    forking = """
+        import os, time
+        kept = []
+        while len(kept) < 400:
+            kept.append(bytearray(b"x") * 2**20), time.sleep(0.01 if len(kept) < 260 else 0.1)
+            if len(kept) == 275 and not os.fork():
+                time.sleep(600)
+    """
+    leaking = f"{sys.executable} {write(tmp_path / 'leak.py', forking)}"
+    earlier = program("--take", 270, "--stay", 0)
+    script = {
+        "an earlier high": f"{earlier} > log; {steady} & sleep 1; {program('--take', 400, '--rate', 40)}",
+        "a late sibling": f"{leaking} & until grep -qs stop_postponed *.jsonl; do sleep 0.05; done; {steady}",
+        "a late worker": f"{steady} & {leaking}",
+    }[trap]
+    run = devwatch("exec", "--limit", "300MiB", "--", "sh", "-c", f"{script} & wait")
+    run.wait_for("action_finished", action="stop", outcome="done")
+    assert sum("leak.py" in " ".join(process.cmdline()[:2]) for process in run.leftovers()) == 0
+    (tmp_path / "finish").touch()
+    assert (run.wait(), run.stdout.count("finished")) == (75, 1), run.stderr
+
+
 def test_ranks_that_a_shell_started_are_stopped_together(devwatch):
     run = devwatch(
         "exec",

@@ -257,7 +257,7 @@ def test_a_stop_waits_for_a_save_to_begin_for_a_third_of_the_time_left_whatever_
 
 def test_without_a_handler_it_waits_until_the_last_moment():
     job = Job()
-    job(saving := request(Checkpoint(), before_stop=True))
+    job(saving := request(Checkpoint(), before_stop=True, postpones=True))
     assert (job.sample(5), job.sample(room=-1)) == ([], [m.Finish(saving, lifecycle.NOT_STARTED)])
 
 
@@ -283,6 +283,32 @@ def test_a_save_is_risked_at_the_very_end_only_for_much_work(unsaved_seconds, sa
     job = job_in(Phase.POSTPONED)
     job.save()
     assert len(job.sample(unsaved_seconds, room=MiB, seconds_left=0.1)) == saves
+
+
+def test_a_users_rule_waits_for_its_save_even_past_the_limit():
+    job = Job()
+    job(request(Checkpoint(), before_stop=True))
+    assert job.sample(5, room=-MiB) == []
+
+
+def test_a_postponed_stop_is_dropped_when_the_pool_recovers():
+    job = job_in(Phase.POSTPONED)
+    assert job.sample(room=250 * MiB) == [m.Finish(job.request, lifecycle.NOT_NEEDED)]
+
+
+def test_a_dry_run_postpones_as_a_real_one_would():
+    job = Job()
+    assert job.kinds(stop := request(Stop(), postpones=True, before_stop=True, refusal="dry run")) == [
+        m.Announce
+    ]
+    assert job.sample(room=-1) == [m.Finish(stop, Result("skipped", "dry run"))]
+
+
+def test_a_handler_that_was_signalled_at_the_limit_may_finish_unless_it_goes_on_growing():
+    job = Job()
+    job(stop := request(Stop(), postpones=True, has_handler=True, save=DONE))
+    job.sample(room=-1), job.confirm(stop)
+    assert [bool(job(m.RuleFired(KILL, pool(-over * MiB)), 5)) for over in (10, 60)] == [False, True]
 
 
 def test_a_doubt_calls_the_stop_off():

@@ -35,10 +35,23 @@ def test_what_is_ended(root, ended):
 
 
 def test_a_large_process_that_swings_is_not_taken_for_the_small_one_that_leaks():
-    peaks = ()
+    peaks = programs.Peaks()
     for step in range(200):
         sizes = {STEADY: 1000 + step % 5 * 200, LEAKING: step * 2}
-        peaks = programs.record_peak(peaks, sizes)
+        peaks = programs.record_peak(peaks, sizes, step)
+    grown = programs.growth(peaks, sizes)
+    assert grown[STEADY] == 0 < grown[LEAKING]
+
+
+@pytest.mark.parametrize("earlier", [THIRD, SHELL], ids=["has exited", "is long past"])
+def test_an_earlier_high_does_not_put_the_blame_on_a_large_steady_process(earlier):
+    peaks, kept = programs.Peaks(), {SHELL: 1} if earlier == SHELL else {}
+    before = [{earlier: size, STEADY: 1} for size in range(0, 300, 10)] + [kept | {STEADY: 1}] * 30 * len(
+        kept
+    )
+    after = [kept | {STEADY: 190, LEAKING: size} for size in range(0, 100, 5)]
+    for now, sizes in enumerate(before + after):
+        peaks = programs.record_peak(peaks, sizes, now)
     grown = programs.growth(peaks, sizes)
     assert grown[STEADY] == 0 < grown[LEAKING]
 

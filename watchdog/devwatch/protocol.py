@@ -12,7 +12,7 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
       request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result),
                 patience (how long a job that is not training may put off a save)
     from the daemon to an `exec`, also
-      request   before_stop, program (the PID at the top of the processes in question)
+      request   before_stop, program (the top PID, where only a part of the job is meant)
       signalled ended (by `stop` or `kill`, not just by a `signal` action)
 
 Who is speaking comes from the socket's credentials, never from a message.

@@ -2,8 +2,6 @@
 
 import time
 
-from devwatch.actions.context import ActionContext
-from devwatch.config.schema import EmptyCache, Synchronize
 from devwatch.ipc.peers import ask_all
 from devwatch.model import Result
 from devwatch.policy import timing
@@ -12,21 +10,15 @@ from devwatch.processes.job import LiveJob
 WORTHWHILE_BYTES = 4 << 20
 
 
-async def synchronize(action: Synchronize, context: ActionContext, job: LiveJob) -> Result:
-    return await _ask(action, context, job)
+async def synchronize(job: LiveJob, timeout: float) -> Result:
+    return await ask_all(job.agents, "synchronize", timeout)
 
 
-async def empty_cache(action: EmptyCache, context: ActionContext, job: LiveJob) -> Result:
-    is_backing_off = time.monotonic() - job.released_at < timing.release_back_off(job.futile_releases)
-    if is_backing_off and not context.before_stop:
+async def empty_cache(job: LiveJob, timeout: float, *, before_stop: bool) -> Result:
+    if not before_stop and time.monotonic() - job.released_at < timing.release_back_off(job.futile_releases):
         return Result("skipped", f"the last {job.futile_releases} releases freed little")
-    result = await _ask(action, context, job)
+    result = await ask_all(job.agents, "empty_cache", timeout)
     if result.freed_bytes is not None:
         job.released_at = time.monotonic()
         job.futile_releases = 0 if result.freed_bytes >= WORTHWHILE_BYTES else job.futile_releases + 1
     return result
-
-
-async def _ask(action: Synchronize | EmptyCache, context: ActionContext, job: LiveJob) -> Result:
-    timeout = timing.affordable_wait(action.timeout, context.seconds_left if context.before_stop else None)
-    return await ask_all(job.agents, action.name, timeout) if job.agents else job.without_agent

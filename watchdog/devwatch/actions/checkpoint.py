@@ -34,7 +34,7 @@ async def save(program: Program, command: Save, emit: Emit, on_start: Callable[[
             emit("checkpoint_progress", job=job.name, pid=job.pid, **job.save_progress)
 
     options = {"stopping": command.stopping, "patience": command.inexact_after}
-    options |= {"before_stop": command.request.before_stop, "program": program.tree.root.pid}  # for an `exec`
+    options |= {"before_stop": command.request.before_stop, "program": program.top_pid}  # for an `exec`
     with stalled:
         result = await ask_all(program.agents, "checkpoint", command.timeout, on_progress, **options)
         if result.outcome == "done" and furthest >= 0:

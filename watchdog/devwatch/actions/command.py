@@ -4,10 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
+from collections.abc import Mapping
+from typing import Any
 
 import anyio
 
-from devwatch.actions.context import ActionContext
 from devwatch.config.schema import Command
 from devwatch.model import Result
 from devwatch.sources.kernel_files import read_optional
@@ -20,11 +21,9 @@ _OURS_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM
 _UNPROTECTED = ("/bin/sh", "-c", 'echo 0 > /proc/self/oom_score_adj; exec "$@"', "hook")
 
 
-async def run(action: Command, context: ActionContext) -> Result:
+async def run(action: Command, facts: Mapping[str, Any]) -> Result:
     environ = {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
-    environ |= {
-        f"DEVWATCH_{key.upper()}": str(fact) for key, fact in context.facts.items() if fact is not None
-    }
+    environ |= {f"DEVWATCH_{key.upper()}": str(fact) for key, fact in facts.items() if fact is not None}
     protected = read_optional("/proc/self/oom_score_adj").startswith(b"-")
     argv = (*_UNPROTECTED, *action.argv) if protected else action.argv
     with anyio.move_on_after(action.timeout):

@@ -11,8 +11,10 @@ from devwatch.processes.tree import signal_all, wait_for_exit
 
 
 async def terminate(program: Program, command: Terminate) -> Terminated | Ended:
+    if not program.is_whole_job:  # once its parent has died, a new child could not be traced
+        await program.tree.rescan()
     # A job that `exec` guards too is stopped by that `exec`, so that it gets one SIGTERM, not two.
-    delegated = await program.job.ask_wrapper("stop", command.timeout, program=program.tree.root.pid)
+    delegated = await program.job.ask_wrapper("stop", command.timeout, program=program.top_pid)
     if delegated and delegated.outcome == "skipped":
         return Ended(delegated)
     _tell_wrapper(program)

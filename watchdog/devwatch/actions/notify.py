@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from devwatch.actions.context import ActionContext
 from devwatch.config.addresses import HIDDEN, SecretUrl
 from devwatch.config.schema import Notify
 from devwatch.model import Result
@@ -35,8 +34,8 @@ class Notifications:
         self._attempts: dict[SecretUrl, list[float]] = {}
         self._held_back: Counter[SecretUrl] = Counter()
 
-    async def send(self, action: Notify, context: ActionContext) -> Result:
-        url, facts = action.url, context.facts
+    async def send(self, action: Notify, facts: Mapping[str, Any]) -> Result:
+        url = action.url
         if url.reveal().endswith(f"://{HIDDEN}"):
             return Result("failed", "the URL was left out when this config was printed; write it in again")
         subject = url, facts.get("rule"), facts.get("pool"), facts.get("pid")

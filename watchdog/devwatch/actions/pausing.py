@@ -20,6 +20,7 @@ STARVED_SECONDS, FEEDING_SECONDS, BETWEEN_FEEDS_SECONDS = 3.0, 0.02, 0.25
 async def pause(program: Program, request: Request, until: anyio.CancelScope, emit: Emit) -> None:
     """Cancelling `until` resumes the workers."""
     job, in_shm = program.job, request.pressure is not None and request.pressure.kind == "shm"
+    program.tree.refresh()
     if job.may_signal and not until.cancel_called and (workers := program.workers_to_pause(in_shm=in_shm)):
         with until, contextlib.suppress(OSError), _paused(workers):
             emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))

@@ -29,6 +29,8 @@ REFUSED_COOLDOWN_SECONDS = 30.0  # for a rule whose stop or kill would only be r
 LEVEL_SECONDS = 30.0  # a pool that has not been falling for this long has levelled off
 HANDLER_SECONDS = 2.5  # how long a script's own save is assumed to take
 HEAD_START_SECONDS = 0.25  # of SIGTERM over SIGKILL, when both are due at --limit
+HANDLER_OVERDRAFT = 0.05  # of --limit, for a handler that got its SIGTERM only there
+RECOVERED_SHARE = 0.1  # of a pool: with this much more room again, a postponed stop is dropped
 KILL_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
 SIGNAL_BLAME_SECONDS = 60.0  # a job that exits this soon after a `signal` action was stopped by it
 
@@ -118,7 +120,10 @@ def _fire_while_stopping(state: JobState, event: m.RuleFired, now: float) -> Ste
     """Only a kill is still of use."""
     assert state.ending
     kills = any(isinstance(action, Kill) for action in event.rule.actions)
-    yields = now - state.ending.since < HEAD_START_SECONDS and _can_yield(event)
+    stop, room = state.ending.requests[0], event.pressure.room
+    # A handler that is killed while it writes may destroy the script's own last checkpoint.
+    is_handling = stop.postpones and stop.has_handler and room > -event.pressure.total * HANDLER_OVERDRAFT
+    yields = (is_handling or now - state.ending.since < HEAD_START_SECONDS) and _can_yield(event)
     return state, [m.Respond()] if kills and not yields else []
 
 
@@ -130,7 +135,7 @@ def _can_yield(event: m.RuleFired) -> bool:
 def _request(state: JobState, request: Request, now: float) -> Step:
     if isinstance(request.action, Checkpoint):
         return _request_save(state, request, now)
-    if request.refusal:
+    if request.refusal and not (request.before_stop and _can_wait(request)):  # a dry run postpones too
         return _refuse(state, request, Result("skipped", request.refusal), now)
     if request.rule is None:  # the daemon has confirmed it
         return _end(state, request, now)
@@ -228,7 +233,7 @@ def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
         holds_up_stop = request.before_stop and save.is_awaited and not (request.postpones and request.save)
         if holds_up_stop and request.pressure and not state.writing:
             pressure = event.pressures.get(request.pressure.pool)
-            if now >= save.deadline or (pressure and timing.is_last_moment(pressure)):
+            if now >= save.deadline or (request.postpones and pressure and timing.is_last_moment(pressure)):
                 # The stop goes ahead. The agent keeps the request, in case it can still save.
                 state = state._replace(saves={**state.saves, request: save._replace(is_awaited=False)})
                 commands.append(Finish(request, NOT_STARTED))
@@ -241,7 +246,11 @@ def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
 def _review_postponed(state: JobState, request: Request, pressure: Pressure | None, now: float) -> Step:
     others = _without(state.postponed, request)
     if pressure and _is_due(request, pressure):
+        if request.refusal:
+            return _refuse(state._replace(postponed=others), request, Result("skipped", request.refusal), now)
         return _confirm(state._replace(postponed=others), request, pressure)
+    if pressure and pressure.room > _pool(request).room + pressure.total * RECOVERED_SHARE:
+        return state._replace(postponed=others), [Finish(request, NOT_NEEDED)]
     if pressure is None or pressure.seconds_left is None:
         if now - state.postponed[request] < LEVEL_SECONDS:
             return state, []

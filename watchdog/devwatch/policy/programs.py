@@ -11,8 +11,14 @@ from typing import NamedTuple
 PEAK_STEP, MOST_PEAKS = 65 / 64, 64
 BASELINE_SHARE = 0.9
 WORTH_SPARING = 32 << 20
+FORGET_SECONDS = 20.0
 
-Peaks = tuple[Mapping[int, int], ...]  # bytes by PID, each time that their sum reached a new high
+Sizes = Mapping[int, int]  # bytes by PID
+
+
+class Peaks(NamedTuple):
+    highs: tuple[Sizes, ...] = ()  # each time that the sum reached a new high
+    near_at: float = 0.0  # when the sum was last near the highest
 
 
 class Node(NamedTuple):
@@ -28,24 +34,33 @@ class Node(NamedTuple):
         return [self, *(node for child in self.children for node in child.walk())]
 
 
-def record_peak(peaks: Peaks, sizes: Mapping[int, int]) -> Peaks:
-    """Only highs are compared, so a process whose use swings up and down shows no growth."""
-    if peaks and sum(sizes.values()) <= sum(peaks[-1].values()) * PEAK_STEP:
-        return peaks
-    return (*peaks[1 - MOST_PEAKS :], sizes)
+def record_peak(peaks: Peaks, sizes: Sizes, now: float) -> Peaks:
+    """Only highs are compared, so a process whose use swings up and down shows no growth.
+
+    But a high that is long past, or that other processes made, would hide what has grown since.
+    """
+    highs, total = peaks.highs, sum(sizes.values())
+    highest = sum(highs[-1].values()) if highs else 0
+    if total < highest * BASELINE_SHARE:
+        last = highs[-1]
+        turnover = sum(last.get(pid, 0) + sizes.get(pid, 0) for pid in last.keys() ^ sizes.keys())
+        if now - peaks.near_at < FORGET_SECONDS and turnover < highest * (1 - BASELINE_SHARE):
+            return peaks
+        return Peaks((sizes,), now)
+    return Peaks((*highs[1 - MOST_PEAKS :], sizes) if total > highest * PEAK_STEP else highs, now)
 
 
-def growth(peaks: Peaks, sizes: Mapping[int, int]) -> dict[int, int]:
+def growth(peaks: Peaks, sizes: Sizes) -> dict[int, int]:
     """By PID, over the last tenth of what the job holds."""
-    level = sum(sizes.values()) * BASELINE_SHARE
-    start = next((peak for peak in reversed(peaks) if sum(peak.values()) <= level), peaks[0] if peaks else {})
+    level, oldest = sum(sizes.values()) * BASELINE_SHARE, peaks.highs[0] if peaks.highs else {}
+    start = next((high for high in reversed(peaks.highs) if sum(high.values()) <= level), oldest)
     return {pid: size - start.get(pid, 0) for pid, size in sizes.items()}
 
 
-def to_blame(root: Node, sizes: Mapping[int, int], grown: Mapping[int, int]) -> int | None:
+def to_blame(root: Node, sizes: Sizes, grown: Sizes) -> int | None:
     """The top of the innermost program that grew and has a sibling to spare. None for the whole job."""
 
-    def total(amounts: Mapping[int, int], node: Node) -> int:
+    def total(amounts: Sizes, node: Node) -> int:
         return sum(amounts.get(member.pid, 0) for member in node.walk())
 
     def is_worth_sparing(node: Node) -> bool:

@@ -1,6 +1,8 @@
 """A job as the supervisor holds it: its processes, its memory, its agents and its place in the lifecycle."""
 
 import os
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,7 +54,7 @@ class LiveJob:
         self.save_progress: dict[str, int | None] = {}
         self.timed_save_seconds: float | None = None
         self.released_at, self.futile_releases = 0.0, 0  # of caches; how many in a row freed little
-        self._peaks: dict[str, programs.Peaks] = {}
+        self._peaks: defaultdict[str, programs.Peaks] = defaultdict(programs.Peaks)
 
     def be_selected_by(self, selector: Selector | None) -> None:
         self.selector = selector
@@ -60,10 +62,11 @@ class LiveJob:
         self.name = (selector and selector.name) or self.script
 
     def note_sizes(self, key: str, sizes: Mapping[int, int]) -> None:
-        self.sizes[key], self._peaks[key] = sizes, programs.record_peak(self._peaks.get(key, ()), sizes)
+        self.sizes[key] = sizes
+        self._peaks[key] = programs.record_peak(self._peaks[key], sizes, time.monotonic())
 
     def growth(self, key: str) -> dict[int, int]:
-        return programs.growth(self._peaks.get(key, ()), self.sizes.get(key, {}))
+        return programs.growth(self._peaks[key], self.sizes.get(key, {}))
 
     @property
     def ending(self) -> Literal["stop", "kill"] | None:
@@ -80,10 +83,6 @@ class LiveJob:
         if not self.may_signal:
             return "the job only announced itself; select it with [[job]] to let devwatch signal it"
         return None
-
-    @property
-    def without_agent(self) -> Result:
-        return Result("skipped", f"the job has no agent; {self.no_agent_hint}")
 
     @property
     def is_trusted(self) -> bool:

@@ -46,6 +46,11 @@ class Program:
         return self.tree is self.job.tree
 
     @property
+    def top_pid(self) -> int | None:
+        """For `program_at`."""
+        return None if self.is_whole_job else self.tree.root.pid
+
+    @property
     def agents(self) -> list[Peer]:
         agents = self.job.agents
         return [p for p in agents if self.is_whole_job or p is self.job.wrapper or p.pid in self.tree.members]
@@ -106,8 +111,7 @@ class Program:
             children = [] if passes_on else tree.children(process)
             return [process, *(target for child in children for target in reaching(child))]
 
-        orphans = set(tree.members.values()) - {tree.root, *tree.descendants(tree.members.values())}
-        targets = (target for top in (tree.root, *orphans) for target in reaching(top))
+        targets = (target for top in tree.tops() for target in reaching(top))
         return list(dict.fromkeys([tree.root, *targets]))
 
     def _main_line(self) -> list[psutil.Process]:
@@ -125,22 +129,21 @@ class Program:
         return line
 
 
-def program_at(job: LiveJob, pid: object = None) -> Program:
-    """The job's processes from `pid` down, or else the whole job."""
-    top = job.tree.members.get(pid) if isinstance(pid, int) and pid != job.pid else None
-    return Program(job, job.tree.subtree(top) if top else job.tree)
+def program_at(job: LiveJob, pid: int | None = None) -> Program:
+    """The job's processes from `pid` down, or else the whole job. Raises KeyError for any other PID."""
+    return Program(job, job.tree if pid in (None, job.pid) else job.tree.subtree(job.tree.members[pid or 0]))
 
 
 async def program_to_blame(job: LiveJob, reading: Reading) -> Program:
     """Where the growth cannot be traced to one program, as in /dev/shm, it is the whole job."""
     tree = job.tree
-    if reading.kind != "shm" and len(tree.members) > 2:
-        children = {member: tree.children(member) for member in tree.members.values()}
-        if any(sum(not _is_worker(child) for child in family) > 1 for family in children.values()):
-            key, trainers = reading.pool if reading.is_device else RAM, {p.pid for p in job.agents if p.steps}
-            with anyio.move_on_after(_INSPECTION_SECONDS), contextlib.suppress(RecursionError):
-                root = await off_loop(lambda: _inspect(tree.root, children, trainers))
-                return program_at(job, programs.to_blame(root, job.sizes.get(key, {}), job.growth(key)))
+    if reading.kind != "shm" and sum(not _is_worker(member) for member in tree.members.values()) > 2:
+        children, tops = {member: tree.children(member) for member in tree.members.values()}, tree.tops()
+        key, trainers = reading.pool if reading.is_device else RAM, {p.pid for p in job.agents if p.steps}
+        with anyio.move_on_after(_INSPECTION_SECONDS), contextlib.suppress(RecursionError, KeyError):
+            nodes = await off_loop(lambda: tuple(_inspect(top, children, trainers) for top in tops))
+            root = programs.Node(job.pid, nodes)
+            return program_at(job, programs.to_blame(root, job.sizes.get(key, {}), job.growth(key)))
     return program_at(job)
 
 

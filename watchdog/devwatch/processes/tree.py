@@ -47,6 +47,13 @@ class Tree:
         pids = {ancestor.pid for ancestor in ancestors}
         return [member for pid, member in self.members.items() if pids & set(self._table.ancestors(pid))]
 
+    def tops(self) -> list[psutil.Process]:
+        """The root, then the orphans."""
+        below = set(self.descendants(self.members.values()))
+        return list(
+            dict.fromkeys([self.root, *(member for member in self.members.values() if member not in below)])
+        )
+
     def subtree(self, top: psutil.Process) -> "Tree":
         tree = Tree(top, self._table)
         tree.refresh()

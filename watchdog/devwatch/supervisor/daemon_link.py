@@ -75,18 +75,16 @@ class DaemonLink:
 
     async def _serve(self, channel: Channel, request: protocol.Message) -> None:
         job, name, timeout = self._job, request["action"], Seconds(request["timeout"])
-        program, stops = (
-            program_at(job, request.get("program")),
-            request.get("before_stop") or request.get("stopping"),
-        )
-        response = Response(
-            None, {}, [job], program, stops=bool(stops), postpones=not request.get("stopping")
-        )
-        response.inexact_after = request.get("patience")
 
         def answer(result: Result) -> None:
             channel.send("result", id=request["id"], **asdict(result))
 
+        if request.get("program") not in (None, *job.tree.members):
+            answer(Result("failed", "exec knows no such process"))  # the daemon then signals it directly
+            return
+        program, stopping = program_at(job, request.get("program")), bool(request.get("stopping"))
+        stops = stopping or bool(request.get("before_stop"))
+        response = Response(None, {}, [job], program, None, stops, not stopping, request.get("patience"))
         if name == "turn":  # for a signal that the daemon sends itself
             answer(await self._turns.once(request["deed"], _go_ahead, for_daemon=True))
         elif name == "stop":  # the daemon waits for the exit itself

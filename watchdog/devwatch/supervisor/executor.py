@@ -1,4 +1,4 @@
-"""Feeds events to the lifecycle and carries out its commands. It decides nothing."""
+"""Feeds events to the lifecycle and carries out its commands."""
 
 import time
 import weakref
@@ -51,8 +51,8 @@ class Executor:
             self._emit("job_phase", "debug", job=job.name, pid=job.pid, phase=phase.name.lower())
         for command in commands:
             self._carry_out(job, command)
-        if self._peers and not (job.state.confirming or job.state.ending):
-            self._peers.unlock()
+        if self._peers and not job.state.confirming:
+            self._peers.unlock(ending_since=job.state.ending and job.state.ending.since)
         return commands
 
     def refusal(self, job: LiveJob) -> str | None:
@@ -139,7 +139,9 @@ class Executor:
         if request.rule not in monitor.config.rules:
             return m.Confirmed(request, "the rule has been changed since it fired")
         doubt = self.refusal(job) or engine.doubt(monitor.state, decision, job.id, since=began)
-        if blamed.tree.root != program.tree.root and not program.is_whole_job:
+        if program.is_whole_job or blamed.top_pid == program.top_pid:
+            self._calls[request].program = blamed  # others may have started beside it since the rule fired
+        elif not blamed.is_whole_job or program.top_pid not in job.tree.members:
             doubt = doubt or "another of the job's programs is growing now"
         in_pool = (monitor.registry.jobs[view.id] for view in monitor.sample.jobs if reading.pool in view.use)
         others = {other.id: other.name for other in in_pool if other.ending and other is not job}

@@ -9,6 +9,7 @@ import fcntl
 import os
 import socket
 import tempfile
+import time
 import zlib
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from devwatch.supervisor.monitor import Monitor
 from devwatch.threads import off_loop
 
 EXCHANGE_SECONDS = 0.05
-LOCKING_SECONDS = 0.5
+LOCKING_SECONDS = URGENT_SECONDS = 0.5
 
 
 class PoolPeers:
@@ -41,9 +42,13 @@ class PoolPeers:
             return await off_loop(lambda: self._lock(_stem(pool).with_suffix(".kill" if urgent else ".stop")))
         return True  # with no folder to share, no peer's share was counted either
 
-    def unlock(self) -> None:
-        while self._locks:
-            os.close(self._locks.popitem()[1])
+    def unlock(self, *, ending_since: float | None) -> None:
+        """While a job is being ended the urgent lock is kept only briefly, since the pool may not last."""
+        for path in list(self._locks):
+            if ending_since is None or (
+                path.suffix == ".kill" and time.monotonic() - ending_since > URGENT_SECONDS
+            ):
+                os.close(self._locks.pop(path))
 
     def withdraw(self) -> None:
         """The next `exec` to read the folder removes the files."""

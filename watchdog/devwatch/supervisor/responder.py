@@ -9,14 +9,13 @@ import anyio
 from anyio.abc import TaskGroup
 
 from devwatch.actions import caches, command, notify, signalling
-from devwatch.actions.context import ActionContext
 from devwatch.actions.turns import Turns
 from devwatch.config import schema
 from devwatch.config.schema import Action, Rule
 from devwatch.model import Decision, Level, Reading, Result
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.views import reading_view
-from devwatch.policy import engine, lifecycle
+from devwatch.policy import engine, lifecycle, timing
 from devwatch.policy import messages as m
 from devwatch.processes.job import LiveJob
 from devwatch.processes.program import Program, program_at, program_to_blame
@@ -174,32 +173,28 @@ class Responder:
         if decision := response.decision:
             facts = facts | {"verdict": await self._recorder.explain(decision.culprit, decision.reading.pool)}
         if isinstance(action, schema.Command):
-            return await command.run(action, ActionContext(facts))
-        return await self._notifications.send(action, ActionContext(facts))
+            return await command.run(action, facts)
+        return await self._notifications.send(action, facts)
 
     async def _act_on(self, program: Program, action: Action, response: Response) -> Result:
         job = program.job
-        if isinstance(action, schema.Stop | schema.Kill):
+        is_dry_run = self._monitor.config.dry_run or job.dry_run
+        if isinstance(action, schema.Stop | schema.Kill) or (is_dry_run and action.ends_job):
             return await self._request(program, action, response)
-        if self._monitor.config.dry_run or job.dry_run:
-            return (
-                await self._request(program, action, response)
-                if action.ends_job
-                else Result("skipped", "dry run")
-            )
-        if job.ending:
-            return lifecycle.BEING_ENDED
+        if is_dry_run or job.ending:
+            return Result("skipped", "dry run") if is_dry_run else lifecycle.BEING_ENDED
         before_stop = response.stops and response.culprit is not None and response.culprit.job is job
-        context = ActionContext(response.facts, before_stop, response.facts.get("seconds_left"))
+        seconds_left = response.facts.get("seconds_left") if before_stop else None
         match action:
-            case schema.Synchronize():
-                perform = partial(caches.synchronize, action, context, job)
-            case schema.EmptyCache():
-                perform = partial(caches.empty_cache, action, context, job)
             case schema.Signal():
                 perform = partial(self._signal, program, action, response)
             case _ if not program.agents:
-                return job.without_agent
+                return Result("skipped", f"the job has no agent; {job.no_agent_hint}")
+            case schema.Synchronize(timeout=timeout):
+                perform = partial(caches.synchronize, job, timing.affordable_wait(timeout, seconds_left))
+            case schema.EmptyCache(timeout=timeout):
+                wait = timing.affordable_wait(timeout, seconds_left)
+                perform = partial(caches.empty_cache, job, wait, before_stop=before_stop)
             case _:
                 perform = partial(self._request, program, action, response)
         if self.turns is None or before_stop:  # the last save must be a fresh one
