@@ -76,3 +76,30 @@ def test_the_compiler_does_not_notice_the_agent_or_a_save(job, supervisor, tmp_p
     (tmp_path / "finish").touch()
     assert running.wait() == 0, running.stderr
     assert "graphs 2 breaks 0" in running.stdout
+
+
+def test_a_model_compiled_in_place_is_not_compiled_again_for_a_save(job, supervisor, tmp_path):
+    running = job("""
+        import torch, parts
+        torch._dynamo.config.error_on_recompile = True
+        class Network(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = parts.network()
+            def forward(self, x):
+                return torch.nn.Tanh()(self.layers(x))
+        first, second = Network(), parts.network()
+        first.compile(backend="eager", fullgraph=True)
+        second.compile(backend="eager")
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()])
+        for number in parts.paced():
+            second(first(parts.batch())).sum().backward()
+            optimizer.step()
+            print(number + 1, "-")
+    """)
+    for _ in range(6):
+        saved = load(supervisor.ask()["detail"])
+        assert saved["exact"]
+        wait_for_step(running, saved["step"] + 1)
+    (tmp_path / "finish").touch()
+    assert running.wait() == 0, running.stderr

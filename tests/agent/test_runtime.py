@@ -2,7 +2,8 @@
 
 import sys
 
-from tests.agent.outputs import wait_for_step
+from tests.agent.outputs import load, wait_for_step
+from tests.agent.supervisor import SCRIPTS
 from tests.support import MiB, write
 
 TRAIN = """
@@ -30,7 +31,7 @@ def test_it_sleeps_until_torch_is_imported_and_runs_the_sitecustomize_that_it_hi
     """
     running = start(sys.executable, "-c", code, env=environ)
     assert running.wait() == 0
-    assert (running.stdout, running.stderr) == ("theirs ran\n1 False\n2 set()\n", "")
+    assert (running.stdout, running.stderr) == ("theirs ran\n1 False\n1 set()\n", "")
     assert supervisor.wait(lambda: supervisor.peers and supervisor.peers[0].of_type("hello", role="agent"))
 
 
@@ -85,8 +86,8 @@ def test_nonsense_is_ignored_and_a_lost_supervisor_is_found_again(job, superviso
 def test_a_fault_in_the_agent_does_not_reach_the_job(job, supervisor):
     running = job(TRAIN + """
         def broken(*_): raise ZeroDivisionError
-        sys.modules["devwatch.agent.checkpoint.checkpointer"].take_inventory = broken
-        sys.modules["devwatch.agent.checkpoint.saving"].take_inventory = broken
+        sys.modules["devwatch.agent.checkpoint.checkpointer"].find_state = broken
+        sys.modules["devwatch.agent.checkpoint.saving"].find_state = broken
         sys.modules["devwatch.agent.devices"].synchronize = broken
     """ + LOOP)  # fmt: skip
     assert supervisor.ask()["outcome"] == supervisor.ask("synchronize")["outcome"] == "failed"
@@ -106,3 +107,54 @@ def test_a_forked_child_announces_itself_only_if_it_trains(job, supervisor):
     assert running.wait() == 0
     assert [peer.pid for peer in supervisor.trainers()] == [int(running.stdout.split()[-1])]
     assert len(supervisor.peers) == 2
+
+
+def test_a_script_may_join_every_thread(job, supervisor, tmp_path):
+    running = job(TRAIN + LOOP + """
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+    """)  # fmt: skip
+    assert supervisor.ask()["outcome"] == "done"
+    (tmp_path / "finish").touch()
+    assert running.wait() == 0
+
+
+def test_nothing_copies_the_pages_that_a_forked_worker_shares(job, supervisor, tmp_path):
+    running = job("""
+        import gc, multiprocessing, re, time, parts
+        def private(): return int(re.search(r"Private_Dirty: +(.+) kB", open("/proc/self/smaps_rollup").read())[1])
+        model, optimizer, take_step = parts.simple()
+        rows = {number: [number] for number in range(1_000_000)}
+        gc.collect()
+        multiprocessing.Process(target=time.sleep, args=(600,), daemon=True).start()
+        before = private()
+        for _ in parts.paced():
+            take_step()
+        after = private()
+        gc.collect()
+        print("copied", after - before, "and a collection copies", private() - after)
+    """, fresh=True)  # fmt: skip
+    for action in ("checkpoint", "empty_cache", "census"):
+        assert supervisor.ask(action)["outcome"] == "done"
+    (tmp_path / "finish").touch()
+    assert running.wait() == 0, running.stderr
+    copied, left_to_copy = map(int, running.stdout.splitlines()[-1].split()[1::5])
+    assert copied < left_to_copy / 3  # training copies a few pages by itself
+
+
+def test_what_was_made_before_a_late_attach_is_saved(supervisor, start, tmp_path):
+    script = """
+        import copy, types, torch, parts, devwatch
+        def main():
+            model, optimizer, take_step = parts.simple()
+            kept = types.SimpleNamespace(average=copy.deepcopy(model))
+            kept.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            devwatch.attach()
+            for _ in parts.paced():
+                take_step()
+        main()
+    """
+    environ = supervisor.environment() | {"PYTHONPATH": str(SCRIPTS)}
+    start(sys.executable, write(tmp_path / "late.py", script), env=environ)
+    saved = load(supervisor.ask()["detail"])
+    assert (len(saved["models"]), len(saved["schedulers"]), saved["exact"]) == (2, 1, True)

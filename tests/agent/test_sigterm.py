@@ -113,7 +113,7 @@ def test_a_job_that_ends_first_still_gets_the_signal_and_its_children_die_of_it(
 def test_a_fault_in_the_agent_does_not_swallow_the_signal(job, supervisor):
     running = job(TRAIN + """
         checkpointer = sys.modules["devwatch.agent.checkpoint.checkpointer"]
-        checkpointer.SIGTERM_PATIENCE_SECONDS, checkpointer.Moment = 0.3, None
+        checkpointer.SIGTERM_PATIENCE_SECONDS, checkpointer.SavePoint = 0.3, None
         take_step()
         time.sleep(600)
     """, save_on_sigterm=True)  # fmt: skip

@@ -8,9 +8,9 @@ from devwatch.model import Result
 _NO_SAFE_POINT = "the job reached no safe point; call devwatch.safe_point() where it may be interrupted"
 
 
-def release() -> int:
+def release(generation: int = 2) -> int:
     """Returns the bytes freed. Only for the job's thread, outside a graph capture."""
-    host = heap.release(collect=True)  # first: collected tensors return to the device's cache
+    host = heap.release(generation=generation)  # first: collected tensors return to the device's cache
     return devices.empty_cache() + (host or 0)
 
 
@@ -20,7 +20,7 @@ def synchronize() -> Result:
 
 
 def empty_cache() -> Result:
-    return Result("done", freed_bytes=release())
+    return Result("done", freed_bytes=release(generation=1 if heap.shares_pages() else 2))
 
 
 def synchronize_while_idle() -> Result:
@@ -28,7 +28,7 @@ def synchronize_while_idle() -> Result:
 
 
 def empty_cache_while_idle() -> Result:
-    freed = heap.release(collect=False)
+    freed = heap.release(generation=None)
     if devices.any_in_use():
         return Result("timed_out", _NO_SAFE_POINT, freed)
     return Result("done", "the job reached no safe point, so only its heap was trimmed", freed)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import os
 import sys
+from pathlib import Path
 
 from devwatch.sources.kernel_files import field, read_optional
 
+_has_forked = False
 
-def release(*, collect: bool) -> int | None:
-    """Trims the heap and returns the bytes that this freed, where the system tells.
+
+def release(*, generation: int | None) -> int | None:
+    """Collects garbage up to `generation`, trims the heap, and returns the bytes freed, where the system tells.
 
     A trim is safe from any thread. A collection runs finalizers, so it belongs on the job's own.
     """
     before = _anonymous_bytes()
-    if collect:
-        gc.collect()
+    if generation is not None:
+        gc.collect(generation)
     libc = ctypes.CDLL(None)
     if sys.platform == "darwin":
         relieve = libc.malloc_zone_pressure_relief
@@ -28,5 +32,21 @@ def release(*, collect: bool) -> int | None:
     return None if before is None or after is None else max(0, before - after)
 
 
+def shares_pages() -> bool:
+    """Whether a forked child may be alive. A full collection would then copy every page that holds an object."""
+    if not _has_forked:
+        return False
+    lists = list(Path("/proc/self/task").glob("*/children"))
+    return not lists or any(read_optional(str(children)) for children in lists)
+
+
+def _note_fork() -> None:
+    global _has_forked
+    _has_forked = True
+
+
 def _anonymous_bytes() -> int | None:
     return field(read_optional("/proc/self/status"), "RssAnon")
+
+
+os.register_at_fork(after_in_parent=_note_fork)

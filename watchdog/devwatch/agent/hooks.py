@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
+
+_CALL_ATTRIBUTE = "_compiled_call_impl"
 
 
 def hook_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
@@ -36,29 +37,74 @@ def hook_spawned_ranks(on_error: Callable[[BaseException], None]) -> None:
     spawn._wrap = run_watched_rank
 
 
-class ForwardWatch:
-    """Calls back before every module's forward pass. That slows each call, so it is on only while needed."""
+def call_after(owner: type, method: str, callback: Callable[[Any], None]) -> None:
+    """Has `callback(self)` follow each call of the method."""
+    original, hook = getattr(owner, method), _unseen_by_compiler(callback)
 
-    def __init__(self, callback: Callable[[Any], None]) -> None:
+    @functools.wraps(original)
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = original(self, *arguments, **options)
+        hook(self)
+        return result
+
+    _leave_uncompiled(wrapper, callees_too=False)
+    setattr(owner, method, wrapper)
+
+
+class ForwardWatch:
+    """Calls back with each module that is called, and its inputs. That is slow, so it is on only while needed.
+
+    torch.compile would notice a forward hook, and compile again. This uses an attribute that torch reads
+    before each call instead, outside anything that is compiled.
+    """
+
+    _active: ClassVar[dict[ForwardWatch, None]] = {}
+    _switching = threading.RLock()
+
+    def __init__(self, callback: Callable[[Any, Any], None]) -> None:
         self._callback = callback
-        self._handle: Any = None
-        self._switching = threading.RLock()
 
     def switch(self, *, on: bool) -> None:
         with self._switching:
-            if on and self._handle is None and (modules := sys.modules.get("torch.nn.modules.module")):
-                warnings.filterwarnings(
-                    "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-                )
-                hook = _unseen_by_compiler(lambda module, _inputs: self._callback(module))
-                self._handle = modules.register_module_forward_pre_hook(hook)
-            elif not on and self._handle is not None:
-                self._handle.remove()
-                self._handle = None
+            if on == (self in self._active) or not can_watch_forward():
+                return
+            if on:
+                self._active[self] = None
+            else:
+                del self._active[self]
+            attribute = _call_attribute() if self._active else None
+            setattr(sys.modules["torch.nn"].Module, _CALL_ATTRIBUTE, attribute)
 
-    def abandon_after_fork(self) -> None:
-        self._switching = threading.RLock()  # the thread that may hold it is not in the child
-        self.switch(on=False)
+    @classmethod
+    def reset_after_fork(cls) -> None:
+        cls._switching = threading.RLock()  # the thread that may hold it is not in the child
+        for watch in list(cls._active):
+            watch.switch(on=False)
+
+
+def can_watch_forward() -> bool:
+    return hasattr(getattr(sys.modules.get("torch.nn"), "Module", None), _CALL_ATTRIBUTE)
+
+
+@functools.cache
+def _call_attribute() -> object:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    class Attribute:  # not a property, which TorchScript would try to compile
+        def __get__(self, module: Any, _owner: type | None = None) -> Any:
+            if module is None:
+                return None
+            if not is_compiling() and (caller := sys._getframe(1)).f_code.co_name == "_wrapped_call_impl":
+                inputs = caller.f_locals.get("args"), caller.f_locals.get("kwargs")
+                for watch in list(ForwardWatch._active):
+                    watch._callback(module, inputs)
+            return module.__dict__.get(_CALL_ATTRIBUTE)
+
+        def __set__(self, module: Any, value: Any) -> None:
+            module.__dict__[_CALL_ATTRIBUTE] = value
+
+    _leave_uncompiled(Attribute.__get__, callees_too=True)
+    return Attribute()
 
 
 def starts_training_pass(module: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import select
 import signal
@@ -40,7 +41,8 @@ class Link:
 
     def start(self) -> None:
         self._connect()
-        threading.Thread(target=self._listen_forever, name="devwatch-agent", daemon=True).start()
+        # Not a threading.Thread: some scripts join every thread in threading.enumerate().
+        _thread.start_new_thread(self._listen_forever, ())
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """Never blocks. A supervisor that has stopped reading is treated as gone."""

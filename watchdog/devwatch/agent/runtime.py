@@ -16,13 +16,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from devwatch import protocol
-from devwatch.agent import caches, devices
+from devwatch.agent import caches, devices, tracking
 from devwatch.agent.checkpoint import folders, script
 from devwatch.agent.checkpoint.checkpointer import Checkpointer
-from devwatch.agent.hooks import ForwardWatch, hook_optimizers, hook_spawned_ranks
+from devwatch.agent.hooks import ForwardWatch, can_watch_forward, hook_optimizers, hook_spawned_ranks
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import Link
 from devwatch.agent.requests import Request, Work, WorkQueue
+from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
 from devwatch.model import Level, Result
 
@@ -33,17 +34,17 @@ DAEMON_STEPS_SECONDS = 10.0  # a daemon with many jobs would spend its time on t
 STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
 
 
-def _take_census() -> Result:
-    from devwatch.agent import census  # a healthy job never loads it
+def _take_snapshot() -> Result:
+    from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
-    return census.take(give_way=lambda: _agent is not None and _agent.checkpointer.is_wanted())
+    return tensor_snapshot.take(give_way=lambda: _agent is not None and _agent.checkpointer.is_wanted())
 
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
     "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
     "empty_cache": Work(caches.empty_cache, caches.empty_cache_while_idle),
-    "census": Work(_take_census, _take_census),
+    "census": Work(_take_snapshot, _take_snapshot),
 }
 
 
@@ -55,7 +56,7 @@ class Agent:
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()
-        self._forward = ForwardWatch(lambda _module: self._serve_queue())
+        self._forward = ForwardWatch(lambda *_: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
         self._report_due = self._steps_due = 0.0
         self._steps_seconds = STATE_SECONDS if own_wrapper else DAEMON_STEPS_SECONDS
@@ -80,8 +81,8 @@ class Agent:
 
     def abandon_after_fork(self) -> None:
         self.link.abandon_after_fork()
+        ForwardWatch.reset_after_fork()
         self.checkpointer.abandon_after_fork()
-        self._forward.abandon_after_fork()
 
     def _serve_queue(self) -> None:
         with contextlib.suppress(Exception):
@@ -142,6 +143,9 @@ def attach() -> None:
         os.register_at_fork(after_in_child=_forget_agent)
         atexit.register(_at_exit)
         when_imported("torch", _hook_torch)
+        if _torch_is_ready and not any(module_of(frame) == "sitecustomize" for frame in stack()):
+            with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+                tracking.note_variables()
 
 
 def safe_point() -> None:
@@ -173,7 +177,14 @@ def _hook_torch() -> None:
     global _torch_is_ready
     hook_optimizers(_before_step, _after_step)
     _torch_is_ready = True
+    tracking.install()
     hook_spawned_ranks(_on_rank_error)
+    if not can_watch_forward():
+        emit(
+            "checkpoint_warning",
+            "warning",
+            detail="this torch hides forward passes, so fewer saves are exact",
+        )
 
 
 def _before_step(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 from devwatch.agent import devices
 from devwatch.agent.checkpoint import randomness
 from devwatch.agent.checkpoint.frameworks import framework_in
-from devwatch.agent.checkpoint.ranks import Crew
-from devwatch.agent.checkpoint.saving import Moment
+from devwatch.agent.checkpoint.ranks import Group
+from devwatch.agent.checkpoint.saving import SavePoint
 from devwatch.agent.hooks import ForwardWatch, starts_training_pass
 from devwatch.agent.steps import stack, steps
 
@@ -22,22 +22,26 @@ from devwatch.agent.steps import stack, steps
 class Boundary:
     """Made at the end of a step's last optimizer call. Calls `on_reached` once."""
 
-    def __init__(self, crew: Crew, on_reached: Callable[[Moment], None], guard: Callable[..., None]) -> None:
+    def __init__(
+        self, group: Group, on_reached: Callable[[SavePoint], None], guard: Callable[..., None]
+    ) -> None:
         framework = framework_in(stack())
-        self.moment = Moment(crew, framework=framework, rng_after_step=randomness.capture(steps.optimizers()))
+        self.point = SavePoint(
+            group, framework=framework, rng_after_step=randomness.capture(steps.optimizers())
+        )
         self._on_reached = on_reached
-        self._forward = ForwardWatch(lambda module: guard(self._before_forward, module))
+        self._forward = ForwardWatch(lambda module, _inputs: guard(self._before_forward, module))
         self._told_by_framework = bool(framework and framework.call_after_batch(lambda: guard(self.reach)))
         self._forward.switch(on=not self._told_by_framework)
 
     def before_step(self, has_closure: bool) -> None:
         if not self._told_by_framework and not devices.capturing():
-            self.moment.buffers_moved |= not has_closure  # a closure's forward pass is yet to come
+            self.point.buffers_moved |= not has_closure  # a closure's forward pass is yet to come
             self.reach()
 
     def reach(self) -> None:
         self.cancel()
-        self._on_reached(self.moment)
+        self._on_reached(self.point)
 
     def cancel(self) -> None:
         self._forward.switch(on=False)
@@ -46,7 +50,7 @@ class Boundary:
         if threading.get_ident() != steps.thread or devices.capturing():
             return
         if starts_training_pass(module):
-            self.moment.at_forward = True
+            self.point.at_forward = True
             self.reach()
         elif module.training and any(True for _ in module.buffers(recurse=False)):
-            self.moment.buffers_moved = True
+            self.point.buffers_moved = True

@@ -22,10 +22,10 @@ from devwatch.agent.checkpoint import folders, script
 from devwatch.agent.checkpoint.boundary import Boundary
 from devwatch.agent.checkpoint.crashes import CrashWatch, memory_cause
 from devwatch.agent.checkpoint.frameworks import framework_in
-from devwatch.agent.checkpoint.inventory import take_inventory
-from devwatch.agent.checkpoint.ranks import Crew, current_team
-from devwatch.agent.checkpoint.saving import Moment, Save
+from devwatch.agent.checkpoint.ranks import Group, current_world
+from devwatch.agent.checkpoint.saving import Save, SavePoint
 from devwatch.agent.checkpoint.signals import Signals
+from devwatch.agent.checkpoint.state import find_state
 from devwatch.agent.hooks import ForwardWatch
 from devwatch.agent.requests import Request
 from devwatch.agent.steps import is_updating_weights, stack, steps
@@ -58,7 +58,7 @@ class Checkpointer:
         self._distributed = False
         self._needs_all_ranks = False
         self._signals = Signals(self._on_sigterm)
-        self._any_forward = ForwardWatch(lambda _module: self.guard(self.safe_point))
+        self._any_forward = ForwardWatch(lambda *_: self.guard(self.safe_point))
         self.crashes = CrashWatch(lambda error: self.guard(self._on_crash, error))
         self.crashes.install()
 
@@ -82,7 +82,7 @@ class Checkpointer:
             elif request.waited >= request.timeout:
                 self._answer(request, Result("timed_out", _NO_BOUNDARY))
         self._any_forward.switch(on=self._would_settle(is_training=False))
-        if (boundary := self.boundary) and boundary.moment.crew.size == 1 and not self.is_wanted():
+        if (boundary := self.boundary) and boundary.point.group.size == 1 and not self.is_wanted():
             boundary.cancel()
             self.boundary = None
         if self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
@@ -109,13 +109,13 @@ class Checkpointer:
         if steps.taken == 1 or not steps.all_have_stepped() or self.boundary is not None:
             return
         self.wants_next_step = False
-        if team := current_team():
-            crew = team.agree(steps.taken, wanted=self.is_wanted())
-            self.wants_next_step |= team.agreeing
+        if world := current_world():
+            group = world.agree(steps.taken, wanted=self.is_wanted())
+            self.wants_next_step |= world.agreeing
         else:
-            crew = Crew() if self.is_wanted() else None
-        if crew is not None:
-            self.boundary = Boundary(crew, self._at_boundary, self.guard)
+            group = Group() if self.is_wanted() else None
+        if group is not None:
+            self.boundary = Boundary(group, self._at_boundary, self.guard)
 
     def safe_point(self) -> None:
         is_training = bool(steps.taken) and sys.modules["torch"].is_grad_enabled()
@@ -133,7 +133,6 @@ class Checkpointer:
     def abandon_after_fork(self) -> None:
         self._unasked, self._sigterm_at = False, None
         self._signals.abandon_after_fork()
-        self._any_forward.abandon_after_fork()
         if self.boundary is not None:
             self.boundary.cancel()
 
@@ -143,15 +142,15 @@ class Checkpointer:
             self._signals.intercept_sigterm()
         if len(steps.optimizers()) > self._surveyed and (not self._surveyed or steps.all_have_stepped()):
             self._surveyed = len(steps.optimizers())
-            inventory = take_inventory()
-            self.state_bytes = inventory.size()
-            self._distributed = current_team() is not None  # a crash may come after the group is destroyed
-            self._needs_all_ranks = self._distributed and (inventory.sharded or not inventory.replicated)
+            training = find_state()
+            self.state_bytes = training.size()
+            self._distributed = current_world() is not None  # a crash may come after the group is destroyed
+            self._needs_all_ranks = self._distributed and (training.sharded or not training.replicated)
 
-    def _at_boundary(self, moment: Moment) -> None:
+    def _at_boundary(self, point: SavePoint) -> None:
         self.boundary = None
-        if self.is_wanted() or moment.crew.size > 1:
-            self._run(moment)
+        if self.is_wanted() or point.group.size > 1:
+            self._run(point)
 
     def _on_sigterm(self) -> None:
         if self._save is None and self._sigterm_at is None:
@@ -177,32 +176,34 @@ class Checkpointer:
             errors = [error, cause[1]] if cause else [error]
             frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
             self._save_midway(
-                frames, "the job crashed", may_meet=cause is not None and cause[0] == "dead_worker"
+                frames, "the job crashed", all_ranks_may_come=cause is not None and cause[0] == "dead_worker"
             )
 
-    def _save_midway(self, frames: list[FrameType], reason: str, *, may_meet: bool = False) -> None:
+    def _save_midway(self, frames: list[FrameType], reason: str, *, all_ranks_may_come: bool = False) -> None:
         if result := self._result_for_this_step():
             self._conclude(result)
             return
-        moment = Moment(
+        point = SavePoint(
             framework=framework_in(frames), flaws=[f"{reason}: buffers and random states moved on"]
         )
-        moment.torn = is_updating_weights(frames) or not steps.all_have_stepped()
-        team = current_team()
-        if team and self._needs_all_ranks and may_meet:  # every rank may have lost its loader at this step
-            moment.crew, moment.patience = team.meet(f"crash-{steps.taken}"), SIGTERM_PATIENCE_SECONDS
+        point.torn = is_updating_weights(frames) or not steps.all_have_stepped()
+        world = current_world()
+        if (
+            world and self._needs_all_ranks and all_ranks_may_come
+        ):  # every rank may have lost its loader at this step
+            point.group, point.patience = world.new_group(f"crash-{steps.taken}"), SIGTERM_PATIENCE_SECONDS
         else:
-            moment.alone = self._distributed
-        self._run(moment)
+            point.alone = self._distributed
+        self._run(point)
 
-    def _run(self, moment: Moment) -> None:
+    def _run(self, point: SavePoint) -> None:
         result = Result("failed", "the save was interrupted")
         try:
-            self._save = save = Save(moment, self._emit)
+            self._save = save = Save(point, self._emit)
             self._signals.hold()
             self._any_forward.switch(on=False)
             self._report(save)
-            result = _once_a_node(save) if moment.alone else save.run()
+            result = _once_a_node(save) if point.alone else save.run()
         finally:
             self._conclude(result)
 
@@ -262,7 +263,7 @@ class Checkpointer:
 
 def _once_a_node(save: Save) -> Result:
     """Ranks that could not agree often fail together. One file serves them all."""
-    if (team := current_team()) is None:
+    if (world := current_world()) is None:
         return save.run()
-    deed = f"alone-{steps.taken}-{socket.gethostname()}-{folders.home()}"
-    return Result(**team.once(deed, lambda: asdict(save.run())))
+    key = f"alone-{steps.taken}-{socket.gethostname()}-{folders.home()}"
+    return Result(**world.once(key, lambda: asdict(save.run())))

@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from devwatch.agent.checkpoint.inventory import Inventory, has_values, is_a, parameters_of
+from devwatch.agent.checkpoint.state import TrainingState, has_values, is_a, parameters_of
 from devwatch.errors import UserError, describe
 
 FORMAT = 1  # raised only when an older reader would misread a newer file
@@ -21,26 +21,26 @@ _LEFT_OUT = object()
 class Contents:
     """Collects states, and notes in `missing` whatever cannot be stored."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, training: TrainingState) -> None:
         self.missing: list[str] = []
-        self._inventory = inventory
+        self._training = training
 
     def weights(self) -> dict[str, Any]:
-        inventory = self._inventory
-        for parameter in (p for optimizer in inventory.optimizers for p in parameters_of(optimizer)):
+        training = self._training
+        for parameter in (p for optimizer in training.optimizers for p in parameters_of(optimizer)):
             if parameter.requires_grad and has_values(parameter) and not is_storable(parameter):
                 name = type(parameter).__name__
                 raise UserError(f"a trained {name} needs pickle; save it with devwatch.on_pressure")
-        loose = [inventory.loose_parameters(optimizer) for optimizer in inventory.optimizers]
+        loose = [training.loose_parameters(optimizer) for optimizer in training.optimizers]
         return {
-            "models": [self._model(model) for model in inventory.models],
-            "optimizers": self._states(inventory.optimizers),
+            "models": [self._model(model) for model in training.models],
+            "optimizers": self._states(training.optimizers),
             "loose_parameters": self.plain(loose, "parameters"),
         }
 
     def small_states(self) -> dict[str, Any]:
         return {
-            kind: self._states(getattr(self._inventory, kind)) for kind in ("schedulers", "scalers", "extras")
+            kind: self._states(getattr(self._training, kind)) for kind in ("schedulers", "scalers", "extras")
         }
 
     def plain(self, value: Any, where: str) -> Any:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-from devwatch.agent.checkpoint.inventory import is_a
+from devwatch.agent.checkpoint.state import is_a
 
 # Address space only. Under `ulimit -v`, giving it back leaves room for the save.
 RESERVE_BYTES = 32 << 20

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from devwatch.agent.checkpoint import files, folders
-from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Crew
+from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
 
 
 class Framework:
@@ -24,8 +24,8 @@ class Framework:
         """Its own count, which goes on from where it resumed."""
         raise NotImplementedError
 
-    def save(self, folder: Path, crew: Crew) -> Path:
-        """Called on every rank of the crew."""
+    def save(self, folder: Path, group: Group) -> Path:
+        """Called on every rank of the group."""
         raise NotImplementedError
 
     def call_after_batch(self, callback: Callable[[], None]) -> bool:
@@ -40,18 +40,18 @@ class HuggingFace(Framework):
     def step(self) -> int:
         return int(self.trainer.state.global_step)
 
-    def save(self, folder: Path, crew: Crew) -> Path:
+    def save(self, folder: Path, group: Group) -> Path:
         """It goes where `resume_from_checkpoint=True` looks, but only once it is whole."""
         output = Path(self.trainer._get_output_dir(trial=None)).absolute()
         draft, target = output / ".devwatch-draft", output / f"checkpoint-{self.step()}"
         try:
-            if not crew.each(target.exists)[0]:
-                crew.each(lambda: self._write(draft), SILENT_WORK_SECONDS)
-                crew.each(lambda: self._publish(draft, target) if crew.rank == 0 else None)
+            if not group.all_gather(target.exists)[0]:
+                group.all_gather(lambda: self._write(draft), SILENT_WORK_SECONDS)
+                group.all_gather(lambda: self._publish(draft, target) if group.rank == 0 else None)
         finally:
-            if crew.rank == 0:
+            if group.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
-        if crew.rank == 0:
+        if group.rank == 0:
             (folder / self.file_name).symlink_to(target)
         return target
 
@@ -81,20 +81,20 @@ class Lightning(Framework):
     def step(self) -> int:
         return int(self.trainer.global_step)
 
-    def save(self, folder: Path, crew: Crew) -> Path:
+    def save(self, folder: Path, group: Group) -> Path:
         """`save_checkpoint` would first build the whole file in memory."""
         draft, target = folder / f".{self.file_name}", folder / self.file_name
 
         def write() -> None:
             state = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-            if crew.rank == 0:
+            if group.rank == 0:
                 try:
-                    files.write(state, draft, crew.add_written)
+                    files.write(state, draft, group.add_written)
                     files.rename_durably(draft, target)
                 finally:
                     draft.unlink(missing_ok=True)
 
-        crew.each(write)
+        group.all_gather(write)
         return target
 
     def call_after_batch(self, callback: Callable[[], None]) -> bool:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from devwatch.agent.checkpoint.inventory import parameters_of
+from devwatch.agent.checkpoint.state import parameters_of
 
 
 def capture(optimizers: Iterable[Any]) -> dict[str, Any]:

@@ -29,13 +29,13 @@ class RankError(Exception):
     """Some rank failed or did not come. Every rank that came raises it."""
 
 
-class Crew:
+class Group:
     """Those who make one save. This one is a single process."""
 
     rank, size = 0, 1
     written = 0  # bytes, by all of them
 
-    def each(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
+    def all_gather(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
         """Runs `work` on every rank and returns what each returned, which must be fit for JSON."""
         return [work()]
 
@@ -43,13 +43,13 @@ class Crew:
         self.written += size
 
 
-class _Meeting(Crew):
+class _StoreGroup(Group):
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._store = store
         self._questions = 0
 
-    def each(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
+    def all_gather(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
         self._questions += 1
         log = _Log(self._store, str(self._questions), self.size)
         try:
@@ -81,7 +81,7 @@ class _Meeting(Crew):
         return answers
 
 
-class Team:
+class World:
     """All the ranks of the default process group."""
 
     def __init__(self, distributed: Any) -> None:
@@ -97,18 +97,18 @@ class Team:
     def agreeing(self) -> bool:
         return self._joined_at is not None
 
-    def meet(self, occasion: str) -> Crew:
-        return _Meeting(self._prefixed(occasion, self._store), self.rank, self.size)
+    def new_group(self, name: str) -> Group:
+        return _StoreGroup(self._prefixed(name, self._store), self.rank, self.size)
 
-    def meet_again(self, occasion: str) -> Crew:
-        """For an occasion that every rank comes to equally often."""
-        return self.meet(f"{occasion}-{self._store.add(f'{occasion}/visits/{self.rank}', 1)}")
+    def next_group(self, name: str) -> Group:
+        """For an name that every rank comes to equally often."""
+        return self.new_group(f"{name}-{self._store.add(f'{name}/visits/{self.rank}', 1)}")
 
-    def once(self, deed: str, work: Callable[[], T]) -> T:
+    def once(self, key: str, work: Callable[[], T]) -> T:
         """The first rank to come runs `work`. Any other waits for what it returned."""
-        log = _Log(self._store, deed, size=1)
+        log = _Log(self._store, key, size=1)
         try:
-            is_first = self._store.add(f"{deed}/takers", 1) == 1
+            is_first = self._store.add(f"{key}/takers", 1) == 1
         except RuntimeError:  # the store went with the rank that hosted it
             return work()
         if is_first:
@@ -123,8 +123,8 @@ class Team:
             time.sleep(_POLL_SECONDS)
         return cast(T, values[0])
 
-    def agree(self, step: int, *, wanted: bool) -> Crew | None:
-        """Called after a step. Once any rank wants a save, all get a crew, at one and the same step.
+    def agree(self, step: int, *, wanted: bool) -> Group | None:
+        """Called after a step. Once any rank wants a save, all get a group, at one and the same step.
 
         It never waits, since the others need this rank's gradients to get anywhere. Ranks join a round
         as they notice it, and from then on ask at every step. The first to reach a step decides for all.
@@ -145,7 +145,7 @@ class Team:
             if self._store.compare_set(f"{name}/step-{step}", "", proposal) != b"save":
                 return None
         self._rounds, self._joined_at = self._rounds + 1, None
-        return None if refused else self.meet(name)
+        return None if refused else self.new_group(name)
 
 
 class _Log:
@@ -168,16 +168,16 @@ class _Log:
         return [json.loads(line) for line in self._store.get(self._name).splitlines()[: self._size]]
 
 
-_teams: WeakKeyDictionary[Any, Team] = WeakKeyDictionary()  # a team goes when its group is destroyed
+_worlds: WeakKeyDictionary[Any, World] = WeakKeyDictionary()  # a world goes when its group is destroyed
 
 
-def current_team() -> Team | None:
+def current_world() -> World | None:
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return None
     if distributed.get_world_size() == 1:
         return None
     group = distributed.group.WORLD
-    if group not in _teams:
-        _teams[group] = Team(distributed)
-    return _teams[group]
+    if group not in _worlds:
+        _worlds[group] = World(distributed)
+    return _worlds[group]

@@ -12,8 +12,8 @@ from typing import Any
 from devwatch.agent import runtime
 from devwatch.agent.checkpoint import files, folders, frameworks, randomness, script
 from devwatch.agent.checkpoint.contents import FORMAT, bare_key, is_storable
-from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
-from devwatch.agent.checkpoint.ranks import Crew, current_team
+from devwatch.agent.checkpoint.ranks import Group, current_world
+from devwatch.agent.checkpoint.state import TrainingState, parameters_of
 from devwatch.agent.hooks import ForwardWatch, starts_training_pass
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError, describe
@@ -36,18 +36,18 @@ def resume(*objects: Any) -> int:
     script.resumed[:] = map(_reference, objects)
     if not folders.is_resumable_run():
         return 0
-    team = current_team()
-    crew = team.meet_again("resume") if team else Crew()
+    world = current_world()
+    group = world.next_group("resume") if world else Group()
     # Ranks may be on other nodes than last time, so each offers what its own run folder has.
-    offers = [offer for offer in crew.each(_best_offer) if offer]
+    offers = [offer for offer in group.all_gather(_best_offer) if offer]
     if not offers:
         return 0
     file = Path(max(offers)[1])
-    saved = files.read(file) if crew.size == 1 else _read_on_every_rank(file, crew)
-    _load(Inventory.of(objects), saved, file, crew)
+    saved = files.read(file) if group.size == 1 else _read_on_every_rank(file, group)
+    _load(TrainingState.of(objects), saved, file, group)
     folders.adopt(file)
     steps.continue_from(saved["step"])
-    if crew.rank == 0:
+    if group.rank == 0:
         facts = {"step": saved["step"], "exact": saved["exact"], "missing": "; ".join(saved["missing"])}
         runtime.emit("checkpoint_resumed", "info" if saved["exact"] else "warning", path=str(file), **facts)
     return int(saved["step"])
@@ -91,20 +91,20 @@ def _best_offer() -> tuple[int, str] | None:
     return None
 
 
-def _read_on_every_rank(file: Path, crew: Crew) -> Any:
-    if not all(crew.each(file.exists)):
+def _read_on_every_rank(file: Path, group: Group) -> Any:
+    if not all(group.all_gather(file.exists)):
         raise UserError(f"not every node can read {file}; all nodes need one shared --output-dir")
     return files.read(file)
 
 
-def _load(wanted: Inventory, saved: State, file: Path, crew: Crew) -> None:
-    if saved["layout"] == "per_rank" and saved["world_size"] != crew.size:
+def _load(wanted: TrainingState, saved: State, file: Path, group: Group) -> None:
+    if saved["layout"] == "per_rank" and saved["world_size"] != group.size:
         raise UserError(
-            f"{file} has a state for each of {saved['world_size']} ranks, and this job has {crew.size}"
+            f"{file} has a state for each of {saved['world_size']} ranks, and this job has {group.size}"
         )
-    own_file = folders.rank_file(file.parent, crew.rank)
-    has_own = crew.rank == 0 or own_file.is_file()
-    own = saved | files.read(own_file) if crew.rank and has_own else saved
+    own_file = folders.rank_file(file.parent, group.rank)
+    has_own = group.rank == 0 or own_file.is_file()
+    own = saved | files.read(own_file) if group.rank and has_own else saved
     # Everything is matched before anything is loaded.
     small = [
         pair for kind in ("schedulers", "scalers", "extras") for pair in _in_order(wanted, own, kind, file)
@@ -122,7 +122,7 @@ def _load(wanted: Inventory, saved: State, file: Path, crew: Crew) -> None:
         _restore_randomness(own, wanted.optimizers)
 
 
-def _load_weights(wanted: Inventory, saved: State, file: Path) -> None:
+def _load_weights(wanted: TrainingState, saved: State, file: Path) -> None:
     models = _take_fitting(wanted.models, saved["models"], _model_fits, file)
     unused = list(zip(saved["optimizers"], saved["loose_parameters"], strict=True))
     optimizers = _take_fitting(wanted.optimizers, unused, _optimizer_fits, file)
@@ -176,7 +176,7 @@ def _optimizer_fits(optimizer: Any, saved: tuple[State | None, State]) -> bool:
     )
 
 
-def _in_order(wanted: Inventory, saved: State, kind: str, file: Path) -> list[tuple[Any, Any]]:
+def _in_order(wanted: TrainingState, saved: State, kind: str, file: Path) -> list[tuple[Any, Any]]:
     targets = [target for target in getattr(wanted, kind) if kind != "scalers" or target.is_enabled()]
     states = [state for state in saved[kind] if kind != "scalers" or state]
     if len(targets) > len(states):
@@ -192,7 +192,7 @@ def _restore_randomness(saved: State, optimizers: list[Any]) -> None:
         return
     at_forward, taken = copy.deepcopy(saved["rng_at_forward"]), steps.taken
 
-    def before_forward(module: Any) -> None:
+    def before_forward(module: Any, _inputs: Any) -> None:
         if steps.taken > taken:  # this script's forward passes are not visible
             watch.switch(on=False)
         elif starts_training_pass(module):

@@ -1,4 +1,4 @@
-"""One save, from finding the state to announcing the file. All ranks of a crew go through each stage."""
+"""One save, from finding the state to announcing the file. All ranks of a group go through each stage."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import Any
 from devwatch.agent.checkpoint import files, folders, randomness, script
 from devwatch.agent.checkpoint.contents import FORMAT, Contents
 from devwatch.agent.checkpoint.frameworks import Framework
-from devwatch.agent.checkpoint.inventory import take_inventory
-from devwatch.agent.checkpoint.ranks import PATIENCE_SECONDS, Crew
+from devwatch.agent.checkpoint.ranks import PATIENCE_SECONDS, Group
+from devwatch.agent.checkpoint.state import find_state
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError, describe
 from devwatch.model import Emit, Result
@@ -24,12 +24,12 @@ _NOTES_SHOWN = 20
 
 
 @dataclass
-class Moment:
+class SavePoint:
     """The point in training at which a save is made."""
 
-    crew: Crew = field(default_factory=Crew)
+    group: Group = field(default_factory=Group)
     alone: bool = False  # the job has other ranks, and they take no part
-    patience: float = PATIENCE_SECONDS  # for the rest of the crew to arrive
+    patience: float = PATIENCE_SECONDS  # for the rest of the group to arrive
     framework: Framework | None = None
     rng_after_step: dict[str, Any] | None = None
     at_forward: bool = False  # the next step's first forward pass is about to run
@@ -39,21 +39,23 @@ class Moment:
 
 
 class Save:
-    def __init__(self, moment: Moment, emit: Emit) -> None:
+    def __init__(self, point: SavePoint, emit: Emit) -> None:
         self.total_bytes = 0
-        self._moment = moment
-        self._crew = moment.crew
+        self._point = point
+        self._group = point.group
         self._emit = emit
-        self._step = moment.framework.step() if moment.framework else steps.number
+        self._step = point.framework.step() if point.framework else steps.number
         self._started = time.monotonic()
-        self._announces = self._crew.rank == 0
+        self._announces = self._group.rank == 0
         self._draft: Path | None = None
 
     @property
     def written_bytes(self) -> int:
-        return self._crew.written
+        return self._group.written
 
     def run(self) -> Result:
+        collecting = gc.isenabled()
+        gc.disable()  # a collection would copy every page that forked workers share
         try:
             folder = self._save_state()
         except Exception as error:  # noqa: BLE001 - a fault of ours never reaches the job
@@ -62,24 +64,26 @@ class Save:
             result = Result("done", str(folder / folders.MAIN_FILE))
             self._save_framework(folder)
         finally:
-            if self._draft is not None and self._crew.rank == 0:
+            if collecting:
+                gc.enable()
+            if self._draft is not None and self._group.rank == 0:
                 shutil.rmtree(self._draft, ignore_errors=True)
         return self._call_script(result)
 
     def _save_state(self) -> Path:
-        crew = self._crew
-        plans = crew.each(self._plan, self._moment.patience)
+        group = self._group
+        plans = group.all_gather(self._plan, self._point.patience)
         self._draft = draft = Path(plans[0]["draft"])
         self._layout = "per_rank" if any(p["layout"] == "per_rank" for p in plans) else plans[0]["layout"]
         self.total_bytes = sum(
             plan["bytes"] for plan in (plans[:1] if self._layout == "replicated" else plans)
         )
         nodes = [plan["node"] for plan in plans]
-        self._announces = nodes.index(nodes[crew.rank]) == crew.rank
-        crew.each(lambda: self._check(draft))
-        notes = crew.each(lambda: self._write_share(draft))
+        self._announces = nodes.index(nodes[group.rank]) == group.rank
+        group.all_gather(lambda: self._check(draft))
+        notes = group.all_gather(lambda: self._write_share(draft))
         missing = list(dict.fromkeys(note for of_rank in notes for note in of_rank))
-        path, size = crew.each(lambda: self._finish(draft, missing) if crew.rank == 0 else ("", 0))[0]
+        path, size = group.all_gather(lambda: self._finish(draft, missing) if group.rank == 0 else ("", 0))[0]
         folder = Path(path)
         if self._announces:
             self._announce(str(folder / folders.MAIN_FILE), size, missing)
@@ -88,25 +92,24 @@ class Save:
         return folder
 
     def _plan(self) -> dict[str, Any]:
-        gc.collect()  # or discarded models would be found too
-        self._inventory = inventory = take_inventory()
-        if not (inventory.models or inventory.optimizers) or not steps.taken:
+        self._training = training = find_state()
+        if not (training.models or training.optimizers) or not steps.taken:
             raise UserError("the job has taken no optimizer step")
-        if inventory.hidden_by:
-            raise UserError(f"{inventory.hidden_by} hides its state; save it with devwatch.on_pressure")
-        if self._moment.alone and (inventory.sharded or not inventory.replicated):
+        if training.hidden_by:
+            raise UserError(f"{training.hidden_by} hides its state; save it with devwatch.on_pressure")
+        if self._point.alone and (training.sharded or not training.replicated):
             raise UserError("each rank holds a part of the state, and the others cannot join a save now")
-        if self._crew.rank == 0:
+        if self._group.rank == 0:
             self._draft = folders.new_draft()
         return {
             "draft": str(self._draft),
-            "layout": inventory.layout(self._crew.size),
-            "bytes": inventory.size(),
+            "layout": training.layout(self._group.size),
+            "bytes": training.size(),
             "node": [socket.gethostname(), str(folders.home())],
         }
 
     def _check(self, draft: Path) -> None:
-        if self._crew.rank == 0:
+        if self._group.rank == 0:
             folders.require_space(draft, self.total_bytes)
             if folders.is_in_memory(draft):
                 self._warn(f"{folders.home()} is a tmpfs, so a save takes memory; set --output-dir to a disk")
@@ -115,33 +118,33 @@ class Save:
 
     def _write_share(self, draft: Path) -> list[str]:
         """All but the main file. Returns what is missing from this rank's part."""
-        moment, rank, contents = self._moment, self._crew.rank, Contents(self._inventory)
-        rng = randomness.capture(self._inventory.optimizers)
+        point, rank, contents = self._point, self._group.rank, Contents(self._training)
+        rng = randomness.capture(self._training.optimizers)
         self._state = contents.small_states() | {
-            "rng": moment.rng_after_step or rng,
-            "rng_at_forward": rng if moment.at_forward else None,
+            "rng": point.rng_after_step or rng,
+            "rng_at_forward": rng if point.at_forward else None,
         }
         if self._layout == "sharded":
             from devwatch.agent.checkpoint import shards
 
-            shards.write(shards.collect(self._inventory), draft, self._crew.add_written)
+            shards.write(shards.collect(self._training), draft, self._group.add_written)
         elif rank == 0 or self._layout == "per_rank":
             self._state |= contents.weights()
         if rank and draft.is_dir():
             folders.rank_file(draft, rank).parent.mkdir(exist_ok=True)
-            files.write(self._state, folders.rank_file(draft, rank), self._crew.add_written)
+            files.write(self._state, folders.rank_file(draft, rank), self._group.add_written)
         elif rank:
             contents.missing.append("the random states of the nodes that do not share the first node's disk")
         return [*self._flaws(), *contents.missing][:_NOTES_SHOWN]
 
     def _flaws(self) -> list[str]:
-        moment, inventory = self._moment, self._inventory
-        flaws = list(moment.flaws)
-        if moment.torn:
+        point, training = self._point, self._training
+        flaws = list(point.flaws)
+        if point.torn:
             flaws.append("it came inside an optimizer step, or between two: some weights are an update ahead")
-        if moment.buffers_moved and any(True for model in inventory.models for _ in model.buffers()):
+        if point.buffers_moved and any(True for model in training.models for _ in model.buffers()):
             flaws.append("buffers may be one forward pass ahead")
-        if moment.alone:
+        if point.alone:
             flaws.append("the other ranks' random states")
         return flaws
 
@@ -149,24 +152,24 @@ class Save:
         header = {"format": FORMAT, "step": self._step, "exact": not missing, "missing": missing}
         placement: dict[str, Any] = {
             "layout": self._layout,
-            "world_size": self._crew.size,
+            "world_size": self._group.size,
             "models": [],
             "optimizers": [],
         }
-        files.write(header | placement | self._state, draft / folders.MAIN_FILE, self._crew.add_written)
+        files.write(header | placement | self._state, draft / folders.MAIN_FILE, self._group.add_written)
         size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
         return str(folders.publish(draft, self._step)), size
 
     def _save_framework(self, folder: Path) -> None:
         """After ours is safe, because theirs may need memory that is not there."""
-        framework = self._moment.framework
+        framework = self._point.framework
         if framework is None:
             return
-        if self._layout != "replicated" or self._moment.alone or self._moment.torn:
+        if self._layout != "replicated" or self._point.alone or self._point.torn:
             self._warn(f"{framework.name} made no save of its own: it needs all ranks and whole weights")
             return
         self.total_bytes *= 2
-        path = self._quietly(f"{framework.name}'s own save", lambda: framework.save(folder, self._crew))
+        path = self._quietly(f"{framework.name}'s own save", lambda: framework.save(folder, self._group))
         if path and self._announces:
             self._emit(
                 "framework_checkpoint_saved", framework=framework.name, path=str(path), step=self._step
@@ -174,7 +177,7 @@ class Save:
 
     def _call_script(self, ours: Result) -> Result:
         """The script's own saving stands in for ours where that failed."""
-        if not script.callbacks or self._moment.alone:  # a callback may use collectives
+        if not script.callbacks or self._point.alone:  # a callback may use collectives
             return ours
         try:
             returned = [callback() for callback in script.callbacks]

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, state_dict
 
 from devwatch.agent.checkpoint.files import OnWritten, UncachedFile
-from devwatch.agent.checkpoint.inventory import Inventory, parameters_of
+from devwatch.agent.checkpoint.state import TrainingState, parameters_of
 from devwatch.agent.steps import steps
 
 FOLDER = "shards"
@@ -43,13 +43,13 @@ def _unnoticed() -> Iterator[None]:
 
 
 @_unnoticed()
-def collect(inventory: Inventory) -> dict[str, Any]:
+def collect(training: TrainingState) -> dict[str, Any]:
     """This rank's shards, keyed by the bare models' names."""
     return {
-        "models": {str(i): state_dict.get_model_state_dict(m) for i, m in enumerate(inventory.models)},
+        "models": {str(i): state_dict.get_model_state_dict(m) for i, m in enumerate(training.models)},
         "optimizers": {
-            str(i): state_dict.get_optimizer_state_dict(_owner(optimizer, inventory), optimizer)
-            for i, optimizer in enumerate(inventory.optimizers)
+            str(i): state_dict.get_optimizer_state_dict(_owner(optimizer, training), optimizer)
+            for i, optimizer in enumerate(training.optimizers)
         },
     }
 
@@ -63,8 +63,8 @@ def write(state: dict[str, Any], folder: Path, on_written: OnWritten) -> None:
 
 
 @_unnoticed()
-def load(inventory: Inventory, folder: Path) -> None:
-    state = collect(inventory)
+def load(training: TrainingState, folder: Path) -> None:
+    state = collect(training)
     reader = _Reader(folder / FOLDER)
     saved = reader.read_metadata().state_dict_metadata
     # To have something to load into, torch gives state even to parameters that never had a gradient.
@@ -73,15 +73,15 @@ def load(inventory: Inventory, folder: Path) -> None:
             if not any(f"optimizers.{index}.state.{name}.{key}" in saved for key in values):
                 optimizer["state"][name] = {}
     _as_ordinary_error(lambda: dcp.load(state, storage_reader=reader, planner=_Planner()))
-    for model, weights in zip(inventory.models, state["models"].values(), strict=True):
+    for model, weights in zip(training.models, state["models"].values(), strict=True):
         state_dict.set_model_state_dict(model, weights)
-    for optimizer, moments in zip(inventory.optimizers, state["optimizers"].values(), strict=True):
-        state_dict.set_optimizer_state_dict(_owner(optimizer, inventory), optimizer, moments)
+    for optimizer, moments in zip(training.optimizers, state["optimizers"].values(), strict=True):
+        state_dict.set_optimizer_state_dict(_owner(optimizer, training), optimizer, moments)
 
 
-def _owner(optimizer: Any, inventory: Inventory) -> Any:
+def _owner(optimizer: Any, training: TrainingState) -> Any:
     trained = set(map(id, parameters_of(optimizer)))
-    for model in inventory.models:
+    for model in training.models:
         if trained <= set(map(id, model.parameters())):
             return model
     raise ValueError(

@@ -99,4 +99,4 @@ def _pass_on(number: int, frame: FrameType | None, handler: Any) -> None:
 
 
 def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    return threading.get_ident() == threading.main_thread().ident

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import inspect
+import itertools
 import random
 import sys
 import sysconfig
@@ -18,9 +18,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from devwatch.agent.stack import variables_of
+
 MOST_ITEMS = 400  # of a longer container only a sample is searched, and stands for the rest
+MOST_LISTED = 4000
 MOST_NAMED_KEYS, LONGEST_KEY, LONGEST_NAME = 32, 24, 100
-_UNSHARED = 3  # references to a frame's variables: its own, ours, and getrefcount's
 _PLAIN = frozenset({int, float, bool, complex, str, type(None), types.BuiltinFunctionType})
 _UNSEARCHED = (types.ModuleType, types.FrameType, types.CodeType)
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
@@ -96,8 +98,10 @@ def _parts(found: Any, holder: Holder, stands_for: float) -> Iterator[Found]:
     elif issubclass(kind, dict):
         yield from _values(found, holder, stands_for)
     elif base := next((base for base in _COLLECTIONS if issubclass(kind, base)), None):
-        items = found if kind in (list, tuple) else list(base.__iter__(found))
-        yield from _items(items, holder, stands_for)
+        if kind in (list, tuple):
+            yield from _items(found, holder, stands_for)
+        else:
+            yield from _first_items(base.__iter__(found), base.__len__(found), holder, stands_for)
     elif kind.__name__ == "ndarray" and kind.__module__ == "numpy":
         yield found.base, holder, stands_for
     elif attributes := _stored_attributes(found):
@@ -113,9 +117,15 @@ def _items(items: Sequence[Any], holder: Holder, stands_for: float) -> Iterator[
     return ((item, holder, stands_for) for item in items)
 
 
+def _first_items(items: Iterable[Any], count: int, holder: Holder, stands_for: float) -> Iterator[Found]:
+    """Listing them all would write to every item, and so copy pages that forked workers share."""
+    first = list(itertools.islice(items, MOST_LISTED))
+    return _items(first, holder, stands_for * count / max(len(first), 1))
+
+
 def _values(table: dict[Any, Any], holder: Holder, stands_for: float) -> Iterator[Found]:
     if dict.__len__(table) > MOST_NAMED_KEYS:
-        yield from _items(list(dict.values(table)), holder, stands_for)
+        yield from _first_items(dict.values(table), dict.__len__(table), holder, stands_for)
         return
     for key, value in list(dict.items(table)):
         # A key that is no plain word is data, and stays out of the record.
@@ -158,19 +168,9 @@ def _globals(names: dict[str, Any]) -> Iterator[Found]:
 
 
 def _locals(frame: types.FrameType) -> Iterator[Found]:
-    """Before Python 3.13 a function's `f_locals` is a copy that its frame keeps, and that locals() returns."""
     code = frame.f_code
-    is_function = code.co_flags & inspect.CO_OPTIMIZED
-    if is_function and "locals" in code.co_names:
-        return iter(())  # asking would change a `config = locals()`
-    names = frame.f_locals
-    variables = dict(names)
-    if is_function and type(names) is dict and frame.f_trace is None and sys.getrefcount(names) <= _UNSHARED:
-        # Left as it is, the copy would keep this step's batch alive.
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            names.pop(name, None)
     function = "" if code.co_name == "<module>" else f"{code.co_name}() in "
-    return _variables(variables, function + PurePath(code.co_filename).name)
+    return _variables(variables_of(frame), function + PurePath(code.co_filename).name)
 
 
 def _variables(names: dict[str, Any], scope: str) -> Iterator[Found]:

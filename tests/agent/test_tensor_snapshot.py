@@ -1,4 +1,4 @@
-"""What a census finds in this very process, with real torch."""
+"""What a snapshot finds in this very process, with real torch."""
 
 import json
 import random
@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from devwatch.agent import census
-from devwatch.agent.census import Census, walk
+from devwatch.agent import tensor_snapshot
+from devwatch.agent.tensor_snapshot import TensorSnapshot, walk
 from devwatch.model import Result
 
 KiB = 1024
@@ -20,14 +20,14 @@ KiB = 1024
 @pytest.fixture(autouse=True)
 def only_the_tests_variables(monkeypatch):
     """pytest's own frames and modules reach every other test's objects."""
-    monkeypatch.setattr(census, "_is_ours", lambda frame: frame.f_code.co_filename != __file__)
-    monkeypatch.setattr(census, "_first", None)
+    monkeypatch.setattr(tensor_snapshot, "_is_ours", lambda frame: frame.f_code.co_filename != __file__)
+    monkeypatch.setattr(tensor_snapshot, "_first", None)
     monkeypatch.setattr(walk, "_globals", lambda _names: ())
 
 
 def take(held=None):
     """pytest makes some tests call locals(), which hides their variables. Those pass theirs in."""
-    return Census(give_way=lambda: False, seconds=60)
+    return TensorSnapshot(give_way=lambda: False, seconds=60)
 
 
 def top_holder(leak):
@@ -44,7 +44,7 @@ def test_it_names_what_grew_and_not_what_is_large():
     dataset, history = torch.ones(1 << 20), tensors(2)  # noqa: F841
     holder = top_holder(lambda: history.extend(tensors(10)))
     assert holder["name"] == "history"
-    assert holder["scope"] == "test_it_names_what_grew_and_not_what_is_large() in test_census.py"
+    assert holder["scope"] == "test_it_names_what_grew_and_not_what_is_large() in test_tensor_snapshot.py"
     assert (holder["shape"], holder["dtype"], holder["device"]) == ((16, 16), "float32", "cpu")
     assert holder["before"] == {"count": 2, "size": 2 * KiB, "graphs": 0, "nodes": 0}
     assert holder["now"] == {"count": 12, "size": 12 * KiB, "graphs": 0, "nodes": 0}
@@ -144,7 +144,7 @@ def test_it_runs_none_of_the_jobs_code_and_survives_odd_tensors():
 def test_it_keeps_nothing_alive():
     batch = torch.ones(4)
     watcher = weakref.ref(batch)
-    assert census.take(give_way=lambda: False).outcome == "done"
+    assert tensor_snapshot.take(give_way=lambda: False).outcome == "done"
     del batch
     assert watcher() is None
 
@@ -163,9 +163,9 @@ def test_it_leaves_a_scripts_own_copy_of_its_locals_alone():
 
 
 def test_another_thread_reports_the_trainers_stack_and_variables(monkeypatch):
-    monkeypatch.setattr(census.steps, "thread", threading.get_ident())
+    monkeypatch.setattr(tensor_snapshot.steps, "thread", threading.get_ident())
     history, results = tensors(3), []  # noqa: F841
-    listener = threading.Thread(target=lambda: results.append(census.take(give_way=lambda: False)))
+    listener = threading.Thread(target=lambda: results.append(tensor_snapshot.take(give_way=lambda: False)))
     listener.start()
     listener.join()
     report = json.loads(results[0].detail)
@@ -175,13 +175,13 @@ def test_another_thread_reports_the_trainers_stack_and_variables(monkeypatch):
 
 def test_it_gives_way_to_a_save_at_once():
     history, asked = tensors(300), []  # noqa: F841
-    result = census.take(give_way=lambda: asked.append(1) or len(asked) > 20)
+    result = tensor_snapshot.take(give_way=lambda: asked.append(1) or len(asked) > 20)
     assert (result.outcome, result.detail) == ("skipped", "a save comes first")
     assert len(asked) < 25
 
 
-def test_what_a_census_had_no_time_for_is_not_called_growth():
-    cut_short = Census(give_way=lambda: False, seconds=0)
+def test_what_a_snapshot_had_no_time_for_is_not_called_growth():
+    cut_short = TensorSnapshot(give_way=lambda: False, seconds=0)
     assert not cut_short.complete
     assert take(tensors(3)).report(cut_short)["holders"][0]["before"] is None
 
@@ -194,7 +194,7 @@ def test_the_answer_fits_in_a_message_whatever_the_names():
     vars(bag).update({"\N{SNOWMAN}" * 90 + str(n): tensors(1) for n in range(9)})
 
     def descend(depth, bag=bag):
-        return descend(depth - 1) if depth else census.take(give_way=lambda: False)
+        return descend(depth - 1) if depth else tensor_snapshot.take(give_way=lambda: False)
 
     detail = descend(40).detail
     assert len(detail) <= 4096

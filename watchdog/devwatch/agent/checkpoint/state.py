@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from devwatch.agent import tracking
 from devwatch.agent.checkpoint import script
 from devwatch.agent.steps import steps
 
@@ -24,12 +24,11 @@ _KINDS = {
 }
 _DELEGATES = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 _SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor")
-_FROZEN_BY_PYTHON = 10_000  # it freezes a few hundred objects; a script's gc.freeze(), all of torch's
 _HIDING_ENGINES = {"DeepSpeedEngine": "DeepSpeed", "MegatronModule": "Megatron"}
 
 
 @dataclass
-class Inventory:
+class TrainingState:
     models: list[Any] = field(default_factory=list)
     optimizers: list[Any] = field(default_factory=list)
     schedulers: list[Any] = field(default_factory=list)
@@ -39,11 +38,11 @@ class Inventory:
     hidden_by: str | None = None  # an engine that keeps the real state to itself
 
     @classmethod
-    def of(cls, objects: Iterable[Any]) -> Inventory:
-        inventory = cls()
+    def of(cls, objects: Iterable[Any]) -> TrainingState:
+        training = cls()
         for found in map(_undelegated, objects):
-            getattr(inventory, _kind(type(found)) or "extras").append(found)
-        return inventory
+            getattr(training, _kind(type(found)) or "extras").append(found)
+        return training
 
     @property
     def sharded(self) -> bool:
@@ -73,14 +72,14 @@ class Inventory:
         return {index: p for index, p in enumerate(parameters_of(optimizer)) if id(p) not in held}
 
 
-def take_inventory() -> Inventory:
+def find_state() -> TrainingState:
     """What was passed to `resume`, in that order, and then whatever else is alive."""
-    named = Inventory.of(found for reference in script.resumed if (found := reference()) is not None)
-    alive = Inventory.of(_live_objects())
+    named = TrainingState.of(found for reference in script.resumed if (found := reference()) is not None)
+    alive = TrainingState.of(tracking.alive())
     optimizers = _distinct([*named.optimizers, *steps.optimizers()])
     trained = [id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)]
     synchronized = {id(p) for m in alive.models if is_a(m, "DistributedDataParallel") for p in m.parameters()}
-    return Inventory(
+    return TrainingState(
         models=_whole_models(named.models, alive.models, trained),
         optimizers=optimizers,
         schedulers=_distinct([*named.schedulers, *_schedulers_of(optimizers, alive.schedulers)]),
@@ -109,18 +108,6 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def tensors_of(model: Any) -> list[Any]:
     return [*model.parameters(), *model.buffers()]
-
-
-def _live_objects() -> list[Any]:
-    if frozen := gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # frozen objects are not listed
-        gc.unfreeze()
-    everything = gc.get_objects()
-    if frozen:
-        gc.freeze()
-    wanted = {kind for kind in set(map(type, everything)) if _kind(kind)}
-    found = [candidate for candidate in everything if type(candidate) in wanted]
-    # A constructor that raised leaves a module without its tables.
-    return [f for f in found if _kind(type(f)) != "models" or "_modules" in vars(f)]
 
 
 def _whole_models(named: list[Any], alive: list[Any], trained: list[int]) -> list[Any]:

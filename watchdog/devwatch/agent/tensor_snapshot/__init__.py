@@ -1,4 +1,4 @@
-"""A census of live tensors by the variable that holds them. Set against the first, it shows what grew.
+"""A snapshot of live tensors by the variable that holds them. Set against the first, it shows what grew.
 
 It reads only metadata: no tensor's values, and nothing that calls a device. So any thread may take it.
 """
@@ -15,9 +15,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from devwatch.agent.census.tally import Tallies, Tally
-from devwatch.agent.census.walk import Holder, Walk
 from devwatch.agent.steps import steps
+from devwatch.agent.tensor_snapshot.tally import Tallies, Tally
+from devwatch.agent.tensor_snapshot.walk import Holder, Walk
 from devwatch.model import Result
 from devwatch.sources import kernel_files
 
@@ -26,7 +26,7 @@ MOST_HOLDERS, MOST_FRAMES, MOST_CHARACTERS = 4, 12, 4000  # the last is what an 
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
-class Census:
+class TensorSnapshot:
     def __init__(self, give_way: Callable[[], bool], seconds: float = TIME_LIMIT_SECONDS) -> None:
         self.time, self.step, self.resident = time.monotonic(), steps.number, _resident_bytes()
         deadline = self.time + seconds
@@ -43,7 +43,7 @@ class Census:
             self.complete = self._script_searched and walk.search_libraries()
         self.tallies = tallies.by_holder
 
-    def report(self, first: Census | None) -> dict[str, Any]:
+    def report(self, first: TensorSnapshot | None) -> dict[str, Any]:
         """The holders that grew most since `first`. With no first, the largest."""
         rows = [
             (holder, tally, first.tally_of(holder, in_script=holder in self._in_script) if first else None)
@@ -64,12 +64,12 @@ class Census:
         }
 
     def tally_of(self, holder: Holder, *, in_script: bool) -> Tally | None:
-        """None if this census was cut short before it came to the holder."""
+        """None if this snapshot was cut short before it came to the holder."""
         searched = self._script_searched if in_script else self.complete
         return self.tallies.get(holder, Tally()) if searched else None
 
 
-_first: Census | None = None
+_first: TensorSnapshot | None = None
 
 
 def take(give_way: Callable[[], bool]) -> Result:
@@ -77,17 +77,17 @@ def take(give_way: Callable[[], bool]) -> Result:
     global _first
     if not hasattr(sys.modules.get("torch"), "Tensor"):
         return Result("skipped", "the job has not imported torch")
-    census = None if give_way() else Census(give_way)
-    if census is None or give_way():
+    snapshot = None if give_way() else TensorSnapshot(give_way)
+    if snapshot is None or give_way():
         return Result("skipped", "a save comes first")
-    report, _first = census.report(_first), _first or census
+    report, _first = snapshot.report(_first), _first or snapshot
     while len(text := json.dumps(report, separators=(",", ":"))) > MOST_CHARACTERS:
         longer = max(("stack", "holders"), key=lambda part: len(report[part]))
         report[longer] = report[longer][1:] if longer == "stack" else report[longer][:-1]
     return Result("done", text)
 
 
-def _growth(tally: Tally, before: Tally | None, first: Census | None) -> float:
+def _growth(tally: Tally, before: Tally | None, first: TensorSnapshot | None) -> float:
     if before is None:
         return 0 if first else tally.weight
     return tally.weight - before.weight

@@ -1,4 +1,4 @@
-"""Weighing what a census finds: tensors with their graphs, and the arrays and bytes that leak beside them."""
+"""Weighing what a snapshot finds: tensors with their graphs, and the arrays and bytes that leak beside them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from devwatch.agent.census.walk import Holder
+from devwatch.agent.tensor_snapshot.walk import Holder
 
 SMALLEST_BUFFER = 1024
 # `total += loss` keeps one tensor and an ever longer graph. What a graph has saved cannot be read without
