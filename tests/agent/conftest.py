@@ -37,7 +37,7 @@ def job(supervisor, start, tmp_path):
     def job(script, *arguments, fresh=False, under=supervisor, env=None, **settings):
         files = tmp_path / f"job-{next(numbers)}"
         path = SCRIPTS / script if script.endswith(".py") else write(files.with_suffix(".py"), script)
-        environ = under.environment(**settings) | (env or {})
+        environ = under.environment(**settings) | {"DEVWATCH_TRY": files.name} | (env or {})
         if fresh:
             running = start(sys.executable, path, *arguments, env=environ, files=files)
         else:

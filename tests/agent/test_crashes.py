@@ -67,7 +67,7 @@ def test_the_scripts_own_excepthook_still_runs(job, supervisor):
 @pytest.mark.parametrize(("error", "settings"), [("ValueError", {}), ("MemoryError", {"dry_run": True})])
 def test_other_errors_and_dry_runs_save_nothing(error, settings, job, supervisor):
     assert job(f"{THREE_STEPS}        raise {error}", **settings).wait() == 1
-    assert not supervisor.run_dir.exists()
+    assert not (supervisor.run_dir / "checkpoints").exists()
 
 
 def test_a_memory_error_is_found_behind_another():

@@ -21,6 +21,7 @@ def assert_same_steps(resumed, original, steps):
 def test_trainer(job, supervisor, tmp_path):
     users = tmp_path / "out/checkpoint-1"
     users.mkdir(parents=True)
+    (users / ".saved-by-devwatch").write_text("an earlier run")
     original = job("hugging_face.py", "tiny", "out")
     steps = []
     for _ in range(3):
@@ -31,7 +32,9 @@ def test_trainer(job, supervisor, tmp_path):
     assert {path.name for path in users.parent.iterdir()} == {f"checkpoint-{n}" for n in (1, *steps[1:])}
     assert supervisor.events("checkpoint_warning") == []
 
-    resumed = job(RESUMED, "hugging_face", "tiny", "out", step + 3)
+    resumed = job(
+        RESUMED, "hugging_face", "tiny", "out", step + 3, resume_dir=supervisor.run_dir, run_dir="later"
+    )
     assert_same_steps(resumed, original, range(step + 1, step + 4))
 
     (tmp_path / "crash").touch()
@@ -46,7 +49,7 @@ def test_lightning(job, supervisor, tmp_path):
     wait_for_step(original, step + 3)
     assert (saved["exact"], saved["schedulers"][0]["last_epoch"]) == (True, step)
     assert fingerprint(saved["models"][0]) == fingerprints(original)[step]
-    resumed = job(RESUMED, "lightning_fit", step + 3)
+    resumed = job(RESUMED, "lightning_fit", step + 3, resume_dir=supervisor.run_dir, run_dir="later")
     assert_same_steps(resumed, original, range(step, step + 3))
 
     (tmp_path / "crash").touch()

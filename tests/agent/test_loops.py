@@ -20,7 +20,7 @@ from tests.agent.scripts.parts import fingerprint, network
         "accelerate",
     ],
 )
-def test_a_saved_loop_resumes_bit_for_bit(loop, job, supervisor):
+def test_a_saved_loop_resumes_bit_for_bit(loop, job, supervisor, tmp_path):
     original = job("loops.py", loop)
     result = supervisor.ask()
     assert result["outcome"] == "done", result
@@ -31,7 +31,8 @@ def test_a_saved_loop_resumes_bit_for_bit(loop, job, supervisor):
 
     assert fingerprint(*saved["models"]) == fingerprints(original)[saved["step"]]
     network(buffers="function" not in loop).load_state_dict(saved["models"][0])
-    assert_goes_on_alike(job("loops.py", loop, "resume"), original, saved["step"])
+    (tmp_path / "resume").touch()
+    assert_goes_on_alike(job("loops.py", loop), original, saved["step"])
     assert supervisor.events("checkpoint_warning") == []
 
 

@@ -32,9 +32,15 @@ def end(processes):
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("ddp", "replicated"), ("fsdp1", "sharded"), ("fsdp2", "sharded"), ("own", "per_rank")],
+    [
+        ("ddp", "replicated"),
+        ("fsdp1", "sharded"),
+        ("fsdp2", "sharded"),
+        ("own", "per_rank"),
+        ("pipeline", "per_rank"),
+    ],
 )
-def test_pressure_on_one_node_saves_all_ranks_at_one_step(kind, layout, ranks, nodes):
+def test_pressure_on_one_node_saves_all_ranks_at_one_step(kind, layout, ranks, nodes, tmp_path):
     originals = ranks(nodes, "ranks.py", kind)
     result = nodes[1].ask()
     assert result["outcome"] == "done", result
@@ -49,7 +55,8 @@ def test_pressure_on_one_node_saves_all_ranks_at_one_step(kind, layout, ranks, n
         network(buffers=False).load_state_dict(saved["models"][0])
         assert "models" not in load(nodes[0].checkpoints()[0].parent / "ranks/1.pt")
 
-    swapped = ranks(nodes[::-1], "ranks.py", kind, "resume")
+    (tmp_path / "resume").touch()
+    swapped = ranks(nodes[::-1], "ranks.py", kind)
     for resumed, original in zip(swapped, originals, strict=True):
         assert_goes_on_alike(resumed, original, saved["step"])
 
@@ -100,7 +107,8 @@ def test_a_ddp_rank_that_runs_out_of_memory_saves_alone(ranks, nodes, tmp_path):
     assert saved["step"] == max(fingerprints(originals[1]))
     assert not saved["exact"]
     (tmp_path / "crash-1").unlink()
-    for resumed in ranks(nodes, "ranks.py", "ddp", "resume"):
+    (tmp_path / "resume").touch()
+    for resumed in ranks(nodes, "ranks.py", "ddp"):
         assert resumed.wait() == 0, resumed.stderr
         assert min(fingerprints(resumed)) == saved["step"] + 1
 

@@ -6,19 +6,20 @@ import pytest
 import torch
 
 from tests.agent.outputs import load
+from tests.support import write
 
 # Saves, as it crashes, three steps after wherever it resumed.
 SCRIPT = """
-    import sys, torch, parts, devwatch
+    import os, torch, parts, devwatch
     class Position:
         seen = 0
         def state_dict(self): return {"seen": self.seen}
         def load_state_dict(self, state): self.seen = state["seen"]
     model, optimizer, take_step = parts.simple()
     position = Position()
-    if "changed" in sys.argv:
+    if os.path.exists("changed"):
         model[3] = torch.nn.Linear(16, 9)
-    step = devwatch.resume(torch.compile(model) if "compiled" in sys.argv else model, optimizer, None, position)
+    step = devwatch.resume(torch.compile(model) if os.path.exists("compiled") else model, optimizer, None, position)
     print("resumed at", step, "having seen", position.seen)
     for _ in range(3):
         take_step()
@@ -28,10 +29,12 @@ SCRIPT = """
 
 
 @pytest.fixture
-def run(job):
-    def run(*arguments, **settings):
-        running = job(SCRIPT, *arguments, **settings)
+def run(job, tmp_path):
+    def run(edit="unedited", **settings):
+        (tmp_path / edit).touch()
+        running = job(str(write(tmp_path / "train.py", SCRIPT)), **settings)
         assert running.wait() == 1
+        (tmp_path / edit).unlink()
         return running.stdout + running.stderr
 
     return run

@@ -212,3 +212,37 @@ def test_an_odd_tensor_is_left_out_if_frozen_and_fails_the_save_if_trained(job, 
     assert note == "Sequential.odd, a Quantised, cannot be stored without pickle"
     job(TRAIN + ODD_TENSOR + '        optimizer.add_param_group({"params": model.odd})' + LOOP)
     assert "a trained Quantised needs pickle" in supervisor.ask(peer=supervisor.trainers(2)[1])["detail"]
+
+
+def test_a_replayed_graph_counts_as_the_step_that_it_captured(supervisor, job):
+    """There is no GPU here: CUDAGraph is torch's own class, over a stand-in for its C++ base."""
+    running = job(TRAIN + """
+        base = torch.cuda.CUDAGraph.__mro__[1]
+        base.__new__, base.__init__ = lambda kind, *_: object.__new__(kind), lambda *_: None
+        base.capture_begin = base.capture_end = lambda *_, **__: None
+        base.replay = lambda _: model[0].weight.data.add_(1)
+        take_step()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(), optimizer.step(), graph.capture_end()
+        for number in parts.paced(1):
+            graph.replay()
+            print(number + 1, parts.fingerprint({"weight": model[0].weight}))
+    """)  # fmt: skip
+    first, second = (
+        load(supervisor.ask()["detail"]),
+        load(ask_for_a_later_step(supervisor, running)["detail"]),
+    )
+    assert second["step"] > first["step"]
+    assert_holds_its_step(second, running)
+
+
+def test_a_save_between_two_bytecodes_lets_the_scripts_handler_end_the_job(job, supervisor, bystander):
+    running = job(TRAIN + """
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+        take_step()
+        while True: pass
+    """)  # fmt: skip
+    assert_holds_its_step(load(supervisor.ask(patience=0.1, stopping=True)["detail"]), running)
+    os.kill(running.pid, signal.SIGTERM)
+    assert (running.wait(), running.stderr) == (3, "")

@@ -91,11 +91,15 @@ def test_a_job_that_is_saved_is_not_stopped_early_for_its_handler(devwatch, tmp_
 def test_a_handler_gets_its_time_when_the_checkpoint_never_starts(devwatch, tmp_path):
     source = f"""{TWO_STEPS}
     signal.signal(signal.SIGTERM, save_and_exit)
-    while True:
-        kept.append(torch.ones(1 << 18)), time.sleep(0.05)
+    def leak(*_):
+        while True:
+            kept.append(torch.ones(1 << 18)), time.sleep(0.05)
+    optimizer.register_step_pre_hook(leak)  # no save begins inside an optimizer step
+    step()
     """
     run = guarded(devwatch, tmp_path, source)
     assert (run.wait(), run.stdout) == (75, "its handler saved\n"), run.stderr
+    assert not run.events("checkpoint_saved")
     assert ("kill", "done") not in actions(run)
 
 

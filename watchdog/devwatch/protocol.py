@@ -34,6 +34,8 @@ SYSTEM_SOCKET = "/run/devwatch/devwatch.sock"
 DAEMON_VARIABLE = "DEVWATCH_SOCKET"  # where the daemon listens, if not in the usual place
 EXEC_VARIABLE = "DEVWATCH_EXEC_SOCKET"  # set by `exec` for its job
 DRY_RUN_VARIABLE = "DEVWATCH_DRY_RUN"  # likewise
+TRY_VARIABLE = "DEVWATCH_TRY"  # differs each time that `exec` starts its job
+TRAININGS_FOLDER = ".trainings"  # in a run's folder: which trainings have begun, and which have ended
 DEFAULT_OUTPUT_DIR = "devwatch-output"
 
 Message = dict[str, Any]

@@ -1,10 +1,11 @@
-"""Training loops of many shapes. `loops.py NAME` runs one unchanged; `loops.py NAME resume` goes on for 5 steps.
+"""`loops.py NAME` runs a training loop unchanged; after a file named `resume`, it goes on for 5 steps.
 
 Each prints, after every step, a fingerprint of all its weights and buffers.
 """
 
 import copy
 import sys
+from pathlib import Path
 
 import torch
 from parts import batch, fingerprint, network, paced, seed
@@ -150,7 +151,7 @@ def accelerate():
 seed()
 models, others, take_step = globals()[sys.argv[1]]()
 numbers = paced()
-if "resume" in sys.argv:
+if Path("resume").exists():
     import devwatch
 
     seed(99)

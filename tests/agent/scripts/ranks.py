@@ -1,4 +1,4 @@
-"""`ranks.py ddp|fsdp1|fsdp2|own [resume] [stateless] [lose-loader]`, on each rank. Prints as loops.py does."""
+"""`ranks.py ddp|fsdp1|fsdp2|own|pipeline [stateless] [lose-loader]`, on each rank. Otherwise as loops.py."""
 
 import sys
 from pathlib import Path
@@ -28,13 +28,22 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 seed(rank + 1)
 
 numbers = paced(count=10**9)
-if "resume" in sys.argv:
+if Path("resume").exists():
     import devwatch
 
     numbers = paced(devwatch.resume(model, optimizer, scheduler), 5)
 for number in numbers:
-    model(batch()).square().mean().backward()
-    if kind == "own":  # ranks with weights of their own, as in a pipeline
+    if kind != "pipeline":
+        model(batch()).square().mean().backward()
+    elif rank == 0:
+        dist.send((hidden := model(batch())).detach(), 1)
+        dist.recv(gradient := torch.empty(4, 8), 1)
+        hidden.backward(gradient)
+    else:
+        dist.recv(hidden := torch.empty(4, 8), 0)
+        model(hidden.requires_grad_()).square().mean().backward()
+        dist.send(hidden.grad, 0)
+    if kind == "own":  # ranks with weights of their own
         dist.barrier()
     optimizer.step()
     scheduler.step()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 _CALL_ATTRIBUTE = "_compiled_call_impl"
 
@@ -105,6 +108,123 @@ def _call_attribute() -> object:
 
     _leave_uncompiled(Attribute.__get__, callees_too=True)
     return Attribute()
+
+
+class ReceiveWatch:
+    """Calls back before this rank waits for another's tensors, as a pipeline's later stage does."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._group = sys.modules["torch.distributed"].ProcessGroup
+        names = {"recv", "recv_anysource", "broadcast", "scatter"} & vars(self._group).keys()
+        self._originals = {name: vars(self._group)[name] for name in names}
+        for name in names:
+            setattr(self._group, name, _preceded(getattr(self._group, name), lambda *_: callback()))
+
+    def close(self) -> None:
+        for name, original in self._originals.items():
+            setattr(self._group, name, original)
+        self._originals = {}
+
+
+class Interrupt:
+    """Runs a callback on the main thread, between two bytecodes.
+
+    The pending call is `bool(self._call)`. A ctypes callback would swallow a KeyboardInterrupt or a SystemExit.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._call: _PendingCall | None = None
+
+    def request(self) -> None:
+        api = ctypes.pythonapi
+        if self._call is None:
+            self._call = _PendingCall(_unseen_by_compiler(self._callback))
+            _leave_uncompiled(_PendingCall.__bool__, callees_too=True)
+            api.Py_IncRef(
+                ctypes.py_object(self._call)
+            )  # never freed: the interpreter's queue holds no reference
+        if not self._call.is_queued:
+            self._call.is_queued = True
+            if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self._call)):
+                self._call.is_queued = False
+
+
+class _PendingCall:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.is_queued = False
+        self._callback = callback
+
+    def __bool__(self) -> bool:
+        try:
+            self._callback()
+        finally:
+            self.is_queued = False
+        return False
+
+
+fetch_watchers: dict[object, Callable[[bool], None]] = {}  # told before a fetch (False) and after it (True)
+
+
+def hook_loaders(on_pass_end: Callable[[], None]) -> None:
+    iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+    original = iterator.__next__
+
+    def tell(fetched: bool) -> None:
+        for watcher in list(fetch_watchers.values()):
+            with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+                watcher(fetched)
+
+    @functools.wraps(original)
+    def fetch(self: Any) -> Any:
+        if fetch_watchers:
+            tell(False)
+        try:
+            batch = original(self)
+        except StopIteration:
+            on_pass_end()
+            raise
+        if fetch_watchers:
+            tell(True)
+        return batch
+
+    _leave_uncompiled(fetch, callees_too=False)
+    iterator.__next__ = fetch
+
+
+class GraphSteps:
+    """A replayed CUDA graph runs no hook, so its replay stands for the optimizer calls that it captured."""
+
+    def __init__(self, graph: Any, before: Callable[..., None], after: Callable[..., None]) -> None:
+        self.captured: list[Any] | None = None  # a list while a capture is under way
+        optimizers: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+
+        def end(instance: Any) -> None:
+            optimizers[instance], self.captured = self.captured or [], None
+
+        def before_replay(instance: Any) -> None:
+            for optimizer in optimizers.get(instance, ())[:1]:
+                before(optimizer)
+
+        def after_replay(instance: Any) -> None:
+            for optimizer in optimizers.get(instance, ()):
+                after(optimizer)
+
+        call_after(graph, "capture_begin", lambda _: setattr(self, "captured", []))
+        call_after(graph, "capture_end", end)
+        call_after(graph, "replay", after_replay)
+        graph.replay = _preceded(graph.replay, before_replay)
+
+
+def _preceded(method: Callable[..., Any], callback: Callable[[Any], None]) -> Callable[..., Any]:
+    hook = _unseen_by_compiler(callback)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        hook(self)
+        return method(self, *arguments, **options)
+
+    return wrapper
 
 
 def starts_training_pass(module: Any) -> bool:

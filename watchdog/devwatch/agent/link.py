@@ -37,6 +37,7 @@ class Link:
         self._unread = b""
         self._reconnect_due = 0.0
         self._sending = threading.RLock()  # re-entrant: a signal handler may send in the middle of a send
+        self.tick_seconds = TICK_SECONDS
         self.generation = 0  # counts connections
 
     def start(self) -> None:
@@ -103,7 +104,7 @@ class Link:
     def _receive(self, connection: socket.socket) -> list[bytes]:
         poller = select.poll()
         poller.register(connection, select.POLLIN)
-        if not poller.poll(TICK_SECONDS * 1000):
+        if not poller.poll(self.tick_seconds * 1000):
             return []
         received = connection.recv(protocol.MAX_MESSAGE_BYTES)
         *lines, self._unread = (self._unread + received).split(b"\n")

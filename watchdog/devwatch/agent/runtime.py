@@ -17,11 +17,18 @@ from typing import Any, TypeVar
 
 from devwatch import protocol
 from devwatch.agent import caches, devices, tracking
-from devwatch.agent.checkpoint import folders, script
-from devwatch.agent.checkpoint.checkpointer import Checkpointer
-from devwatch.agent.hooks import ForwardWatch, can_watch_forward, hook_optimizers, hook_spawned_ranks
+from devwatch.agent.checkpoint import folders, owners, script
+from devwatch.agent.checkpoint.checkpointer import Checkpointer, Phase
+from devwatch.agent.hooks import (
+    ForwardWatch,
+    GraphSteps,
+    can_watch_forward,
+    hook_loaders,
+    hook_optimizers,
+    hook_spawned_ranks,
+)
 from devwatch.agent.import_watch import when_imported
-from devwatch.agent.link import Link
+from devwatch.agent.link import TICK_SECONDS, Link
 from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
@@ -31,6 +38,7 @@ Callback = TypeVar("Callback", bound=Callable[[], object])
 
 STATE_SECONDS = 1.0
 DAEMON_STEPS_SECONDS = 10.0  # a daemon with many jobs would spend its time on their step counts
+HURRIED_TICK_SECONDS = 0.01  # while a save is waiting: an interrupt often lands where none may begin
 STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
 
 
@@ -64,9 +72,14 @@ class Agent:
         self._has_stepped = False
 
     def after_step(self, optimizer: Any) -> None:
+        self.checkpointer.stepped_at = time.monotonic()
+        try:  # noqa: SIM105 - suppress() is slow, and this runs at every step
+            self.checkpointer.weights.take(optimizer)
+        except Exception:  # noqa: BLE001
+            pass
         if self._queue.waiting:
             self._serve_queue()
-        if self.checkpointer.wants_next_step:
+        if self.checkpointer.wants_next_step or self.checkpointer.boundary:
             devices.observe(optimizer)
             self.checkpointer.guard(self.checkpointer.after_step)
             if not self._has_stepped:
@@ -101,6 +114,8 @@ class Agent:
 
     def _tick(self) -> None:
         self.checkpointer.tick()
+        is_waiting = self.checkpointer.phase in (Phase.REQUESTED, Phase.STEPPED)
+        self.link.tick_seconds = HURRIED_TICK_SECONDS if is_waiting else TICK_SECONDS
         self._queue.serve_overdue()
         patience = STEP_PATIENCE_SECONDS if steps.taken else 0.0
         waiting = any(request.waited >= patience for request in list(self._queue.waiting))
@@ -126,6 +141,7 @@ class Agent:
 _agent: Agent | None = None
 _installed = False
 _torch_is_ready = False
+_graphs: GraphSteps | None = None
 
 
 def attach() -> None:
@@ -174,11 +190,13 @@ def emit(event: str, level: Level = "info", /, **fields: Any) -> None:
 
 
 def _hook_torch() -> None:
-    global _torch_is_ready
+    global _torch_is_ready, _graphs
     hook_optimizers(_before_step, _after_step)
     _torch_is_ready = True
     tracking.install()
     hook_spawned_ranks(_on_rank_error)
+    hook_loaders(steps.end_pass)
+    _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
     if not can_watch_forward():
         emit(
             "checkpoint_warning",
@@ -187,18 +205,29 @@ def _hook_torch() -> None:
         )
 
 
-def _before_step(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
     try:
         is_outermost = steps.enter()
+        if is_outermost and not (steps.knows(optimizer) and owners.current()):
+            owners.note_optimizer(optimizer)
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
     if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):
         has_closure = any(map(callable, [*arguments[1:], options.get("closure")]))
-        _agent.checkpointer.guard(boundary.before_step, has_closure)
+        _agent.checkpointer.guard(boundary.before_step, optimizer, has_closure)
+
+
+def _before_replay(optimizer: Any) -> None:
+    _before_step(optimizer, (), {"closure": bool})  # like a closure, the graph holds the forward pass
 
 
 def _after_step(optimizer: Any, *_: object) -> None:
     try:
+        if _graphs and _graphs.captured is not None:  # a capture updates nothing
+            _graphs.captured.append(optimizer)
+            with steps.uncounted():
+                steps.leave(optimizer)
+            return
         is_outermost = steps.leave(optimizer)
         if _agent is None:  # a forked child that trains is a rank, not a loader worker
             attach()

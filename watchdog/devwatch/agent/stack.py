@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
 import sys
 import traceback
-from types import FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType
 from typing import Any
+
+CallSite = list[tuple[CodeType, int]]  # each frame's code and instruction, outermost first
 
 _UNSHARED = 3  # references to a frame's variables: its own, ours, and getrefcount's
 
@@ -34,3 +39,55 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             names.pop(name, None)
     return variables
+
+
+def is_inside(frames: Iterable[FrameType], packages: Iterable[str]) -> bool:
+    prefixes = tuple(f"{package}." for package in packages)
+    return any(f"{module_of(frame)}.".startswith(prefixes) for frame in frames)
+
+
+def has_borrowed_weights(frames: Iterable[FrameType]) -> bool:
+    """Under `functional_call` and `vmap`, a module's parameters are not its own."""
+    return is_inside(frames, ("torch._functorch", "torch.nn.utils.stateless"))
+
+
+def call_site(frames: Iterable[FrameType]) -> CallSite:
+    return [(frame.f_code, frame.f_lasti) for frame in frames]
+
+
+def is_same_iteration(earlier: CallSite, now: CallSite) -> bool:
+    """Whether the script has only gone forward since `earlier`, and not back to the top of a loop."""
+    for (code, then), (same_code, offset) in zip(earlier, now, strict=False):
+        if code is not same_code or offset != then:
+            return code is same_code and offset > then
+    return False
+
+
+def loops_around(site: CallSite) -> list[tuple[CodeType, int]]:
+    """Outermost first."""
+    return [(code, start) for code, at in site for start, end in _loops_in(code) if start <= at <= end]
+
+
+def discards_result(frame: FrameType) -> bool:
+    """Whether the script never reads the value of the call that this frame is making."""
+    after = next(step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    if after.opname in ("STORE_FAST", "STORE_NAME"):
+        return not _reads(frame.f_code, after.argval)
+    return after.opname == "POP_TOP"
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType) and _reads(step.argval, name):
+            return True
+        is_read = any(kind in step.opname for kind in ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL"))
+        if is_read and name in (step.argval if type(step.argval) is tuple else [step.argval]):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+    """A loop runs from the target of a backward jump to the last such jump."""
+    jumps = [step for step in dis.get_instructions(code) if step.opcode in (*dis.hasjrel, *dis.hasjabs)]
+    return sorted({jump.argval: jump.offset for jump in jumps if jump.argval < jump.offset}.items())

@@ -2,20 +2,21 @@
 
 Optimizers take turns in the order in which they first stepped. A new step begins whenever the turn does
 not move forward, so a GAN's two updates are one step, and so is a run of accumulated micro-batches.
+An optimizer in a loop within another's loop, such as a critic's five updates, is part of the other's step.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import threading
-import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
+
+from devwatch.agent.stack import CallSite, call_site, loops_around, module_of, stack
 
 RETIRED_AFTER_STEPS = 16  # lazy regularisers and critics' generators step at least this often
 
@@ -24,7 +25,10 @@ RETIRED_AFTER_STEPS = 16  # lazy regularisers and critics' generators step at le
 class _Turn:
     order: int
     optimizer: ref[Any]
+    site: CallSite
     last_step: int = 0
+    counted: int = 0  # steps that its calls began
+    is_inner: bool = False
 
 
 class Steps:
@@ -37,6 +41,8 @@ class Steps:
         self._turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()
         self._orders = itertools.count()
         self._latest: _Turn | None = None
+        self._inner: _Turn | None = None  # one that has been called since the last step
+        self._pass_ended = False  # a DataLoader has run out since the last call
 
     @property
     def number(self) -> int:
@@ -45,6 +51,23 @@ class Steps:
 
     def continue_from(self, number: int) -> None:
         self._offset = number - self.taken
+
+    def begin_training(self) -> None:
+        self.continue_from(0)
+        self._turns.clear()
+        self._latest = self._inner = None
+
+    def end_pass(self) -> None:
+        self._pass_ended = True
+
+    def knows(self, optimizer: Any) -> bool:
+        return optimizer in self._turns
+
+    def is_outer(self, optimizer: Any) -> bool:
+        return optimizer in self._turns and not self._turns[optimizer].is_inner
+
+    def was_inner_call(self) -> bool:
+        return self._inner is not None
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -62,41 +85,65 @@ class Steps:
         """Notes the start of an optimizer's call, and says whether it is the outermost."""
         # An error may have left an earlier call unfinished, so the stack decides.
         self._depth = sum(map(_is_step, stack())) if self._depth else 1
-        return self._depth == 1
+        return self._depth == 1 and self._counting
 
     def leave(self, optimizer: Any) -> bool:
         """Notes the end of an optimizer's call, and says whether it was the outermost."""
         self._depth = max(0, self._depth - 1)
         if self._depth or not self._counting:
             return False
-        turn, latest = self._turns.get(optimizer), self._latest
-        if turn is None:
-            turn = self._turns[optimizer] = _Turn(next(self._orders), ref(optimizer))
+        turn = self._turns.get(optimizer) or self._add(optimizer)
+        self.thread, self._pass_ended = threading.get_ident(), False
+        if turn.is_inner:
+            self._inner = turn
+            return True
+        latest = self._latest
         if latest is None or turn.order <= latest.order or latest.optimizer() is None:
             self.taken += 1
-        turn.last_step, self._latest, self.thread = self.taken, turn, threading.get_ident()
+            turn.counted += 1
+        turn.last_step, self._latest, self._inner = self.taken, turn, None
         return True
+
+    def is_half_updated(self) -> bool:
+        """Whether some weights have had this step's update and others have not."""
+        return not self.all_have_stepped() or bool(self._inner and self._inner.optimizer())
+
+    def _add(self, optimizer: Any) -> _Turn:
+        callers = itertools.takewhile(lambda frame: not _is_step(frame), stack())
+        turn = _Turn(next(self._orders), ref(optimizer), call_site(callers))
+        # One that is called between passes over the data does not make each pass a step.
+        others = [] if self._pass_ended else [*self._turns.values(), self._latest]
+        for other in others:
+            if other and not other.is_inner and _is_nested(other.site, turn.site):
+                other.is_inner, self._latest = True, None
+                self.taken -= other.counted
+            elif other and other.optimizer() and _is_nested(turn.site, other.site):
+                turn.is_inner |= self.taken - other.last_step <= 1
+        self._turns[optimizer] = turn
+        return turn
 
     def all_have_stepped(self) -> bool:
         """Whether no optimizer is still expected in this step. The first step shows whom to expect."""
         latest = self._latest
         return latest is not None and not any(
-            turn.order > latest.order and self.taken - turn.last_step <= RETIRED_AFTER_STEPS
+            turn.order > latest.order
+            and not turn.is_inner
+            and self.taken - turn.last_step <= RETIRED_AFTER_STEPS
             for turn in self._turns.values()
         )
 
 
-def stack() -> list[FrameType]:
-    """This thread's frames, outermost first, as a traceback has them."""
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+def _is_nested(inner: CallSite, outer: CallSite) -> bool:
+    around_inner, around_outer = loops_around(inner), loops_around(outer)
+    return 0 < len(around_outer) < len(around_inner) and around_inner[: len(around_outer)] == around_outer
 
 
 def is_updating_weights(frames: Iterable[FrameType]) -> bool:
     """Whether these frames are inside an optimizer's update."""
     inside = list(itertools.dropwhile(lambda frame: not _is_step(frame), frames))
-    modules = [frame.f_globals.get("__name__", "") for frame in inside]
-    # Lightning runs the forward and backward passes as a closure, which all but L-BFGS call before updating.
-    in_closure = any(".loops.optimization." in name for name in modules)
+    modules = list(map(module_of, inside))
+    # All but L-BFGS call their closure before they update anything.
+    in_closure = any(frame.f_code.co_name == "closure" for frame in inside)
     return bool(inside) and (not in_closure or "torch.optim.lbfgs" in modules)
 
 

@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from devwatch.errors import UserError
 from devwatch.launcher.relay import SignalRelay
+from devwatch.protocol import TRY_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -48,7 +49,7 @@ class Launch:
 
     def start(self) -> None:
         _adopt_orphans()
-        self.process = spawn(self.argv, self.environ)
+        self.process = spawn(self.argv, {**self.environ, TRY_VARIABLE: os.urandom(6).hex()})
         self.relay.start(self.process)
 
 

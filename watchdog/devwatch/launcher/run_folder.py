@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import itertools
 import os
+import shutil
 import time
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from devwatch.protocol import DEFAULT_OUTPUT_DIR
+from devwatch.protocol import DEFAULT_OUTPUT_DIR, TRAININGS_FOLDER
 
 _LOCK, _FINISHED = ".lock", ".finished"
 
@@ -29,6 +30,8 @@ class RunFolder:
         """Unlocks the folder, and removes it if it is empty. A finished run is marked, so that none resumes it."""
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()
+            if not (self.path / "checkpoints").exists():
+                shutil.rmtree(self.path / TRAININGS_FOLDER, ignore_errors=True)
             if finished and any(self.path.iterdir()):
                 (self.path / _FINISHED).touch()
         os.close(self._descriptor)

@@ -2,10 +2,14 @@
 
 The first two wait for a step boundary, on which all ranks agree. When their time is nearly up (a long
 validation, a rank that does not answer) they settle for the last whole step's weights, as a crash must.
+
+    IDLE -> REQUESTED -> STEPPED -> SAVING -> IDLE
+                +-- time is short, or a crash --^
 """
 
 from __future__ import annotations
 
+import enum
 import os
 import signal
 import socket
@@ -18,17 +22,19 @@ from dataclasses import asdict
 from types import FrameType
 
 from devwatch.agent import devices
-from devwatch.agent.checkpoint import folders, script
+from devwatch.agent.checkpoint import folders, owners, script
 from devwatch.agent.checkpoint.boundary import Boundary
 from devwatch.agent.checkpoint.crashes import CrashWatch, memory_cause
-from devwatch.agent.checkpoint.frameworks import framework_in
 from devwatch.agent.checkpoint.ranks import Group, current_world
+from devwatch.agent.checkpoint.samples import WeightSample
 from devwatch.agent.checkpoint.saving import Save, SavePoint
 from devwatch.agent.checkpoint.signals import Signals
-from devwatch.agent.checkpoint.state import find_state
-from devwatch.agent.hooks import ForwardWatch
+from devwatch.agent.checkpoint.state import TrainingState, find_state
+from devwatch.agent.frameworks import UNINTERRUPTIBLE, frameworks_in
+from devwatch.agent.hooks import ForwardWatch, Interrupt
 from devwatch.agent.requests import Request
-from devwatch.agent.steps import is_updating_weights, stack, steps
+from devwatch.agent.stack import has_borrowed_weights, is_inside, module_of, stack
+from devwatch.agent.steps import RETIRED_AFTER_STEPS, is_updating_weights, steps
 from devwatch.errors import describe
 from devwatch.model import Emit, Result
 from devwatch.protocol import DRY_RUN_VARIABLE
@@ -38,6 +44,25 @@ SETTLE_AFTER = 0.75  # of the time allowed
 STOP_WAIT_SECONDS = 3.0  # for the SIGTERM that was announced
 PROGRESS_SECONDS = 1.0
 _NO_BOUNDARY = "the job reached no step boundary; call devwatch.safe_point() where it may be interrupted"
+# Code that may be in a collective, or hold a lock that a save needs.
+_UNINTERRUPTIBLE = (
+    *UNINTERRUPTIBLE,
+    *(
+        "torch.distributed",
+        "torch.optim",
+        "torch._dynamo.convert_frame",
+        "torch.serialization",
+        "torch.autograd",
+    ),
+    *("importlib", "_frozen_importlib", "threading", "queue", "logging"),
+)
+
+
+class Phase(enum.Enum):
+    IDLE = "no save is wanted"
+    REQUESTED = "waiting for a step's last optimizer call, and for the other ranks"
+    STEPPED = "waiting for the boundary after that step"
+    SAVING = "writing"
 
 
 class Checkpointer:
@@ -45,7 +70,10 @@ class Checkpointer:
         self.state_bytes = 0
         self.boundary: Boundary | None = None
         self.wants_next_step = True  # so that a healthy step costs one test of this flag
+        self.stepped_at = 0.0
+        self.weights = WeightSample()
         self._emit = emit
+        self._interrupt = Interrupt(self._on_interrupt)
         self._unasked = not os.environ.get(DRY_RUN_VARIABLE)
         self._saves_on_sigterm = self._unasked and bool(os.environ.get("DEVWATCH_SAVE_ON_SIGTERM"))
         self._requests: dict[Request, bool] = {}  # whichever thread pops a request answers it
@@ -54,13 +82,24 @@ class Checkpointer:
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
         self._last_fault = ""
-        self._surveyed = 0  # optimizers that `state_bytes` takes into account
+        self._surveyed: tuple[object, int] = (
+            None,
+            0,
+        )  # the training, and how many optimizers, that `state_bytes` takes into account
         self._distributed = False
         self._needs_all_ranks = False
         self._signals = Signals(self._on_sigterm)
         self._any_forward = ForwardWatch(lambda *_: self.guard(self.safe_point))
         self.crashes = CrashWatch(lambda error: self.guard(self._on_crash, error))
         self.crashes.install()
+
+    @property
+    def phase(self) -> Phase:
+        if self._save is not None:
+            return Phase.SAVING
+        if self.boundary is not None:
+            return Phase.STEPPED
+        return Phase.REQUESTED if self.is_wanted() else Phase.IDLE
 
     # On the listener's thread
 
@@ -81,12 +120,22 @@ class Checkpointer:
                 self._answer(request, result)
             elif request.waited >= request.timeout:
                 self._answer(request, Result("timed_out", _NO_BOUNDARY))
-        self._any_forward.switch(on=self._would_settle(is_training=False))
+        self._any_forward.switch(on=self._would_settle())
+        if self.is_interrupting():
+            self._interrupt.request()
         if (boundary := self.boundary) and boundary.point.group.size == 1 and not self.is_wanted():
             boundary.cancel()
             self.boundary = None
         if self._sigterm_waited() >= SIGTERM_PATIENCE_SECONDS:
             os.kill(os.getpid(), signal.SIGTERM)  # only its handler can take the job's thread now
+
+    def is_interrupting(self) -> bool:
+        """Whether to save wherever the job is. With callbacks a forward pass is better, since they can run there."""
+        trains_on_main_thread = bool(steps.taken) and steps.thread == threading.main_thread().ident
+        is_due = self._is_late() if script.callbacks else self._would_settle()
+        return (
+            trains_on_main_thread and is_due and not self._needs_all_ranks and self.phase is not Phase.SAVING
+        )
 
     # On the job's thread
 
@@ -103,10 +152,13 @@ class Checkpointer:
                 self._release_signals()
 
     def after_step(self) -> None:
-        if self._save is not None or devices.capturing():
+        if self.phase is Phase.SAVING or devices.capturing():
             return
         self._survey()
-        if steps.taken == 1 or not steps.all_have_stepped() or self.boundary is not None:
+        if self.boundary is not None:  # an inner optimizer's call may follow the step's own
+            self.boundary.after_step()
+            return
+        if not _is_step_whole():
             return
         self.wants_next_step = False
         if world := current_world():
@@ -117,13 +169,22 @@ class Checkpointer:
         if group is not None:
             self.boundary = Boundary(group, self._at_boundary, self.guard)
 
-    def safe_point(self) -> None:
-        is_training = bool(steps.taken) and sys.modules["torch"].is_grad_enabled()
-        is_ours = self._save is None and steps.thread in (None, threading.get_ident())
-        if is_ours and self._would_settle(is_training=is_training):
+    def safe_point(self, *, interrupted: bool = False) -> None:
+        is_ours = self.phase is not Phase.SAVING and steps.thread in (None, threading.get_ident())
+        if is_ours and self._would_settle():
             frames = stack()
-            if not (devices.capturing() or is_updating_weights(frames)):
-                self._save_midway(frames, "no step boundary came in time")
+            is_unsafe = is_updating_weights(frames) or has_borrowed_weights(frames)
+            if interrupted:
+                is_unsafe |= is_inside(frames, _UNINTERRUPTIBLE)
+            if not (is_unsafe or devices.capturing()):
+                self._save_midway(frames, "no step boundary came in time", interrupted=interrupted)
+
+    def _on_interrupt(self) -> None:
+        callers = {module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1))} - {
+            Interrupt.__module__
+        }
+        if self.is_interrupting() and not any(name.startswith("devwatch.") for name in callers):
+            self.guard(lambda: self.safe_point(interrupted=True))
 
     def at_exit(self) -> None:
         """A SIGTERM that was put off must still arrive."""
@@ -132,6 +193,7 @@ class Checkpointer:
 
     def abandon_after_fork(self) -> None:
         self._unasked, self._sigterm_at = False, None
+        self._requests.clear()
         self._signals.abandon_after_fork()
         if self.boundary is not None:
             self.boundary.cancel()
@@ -140,16 +202,19 @@ class Checkpointer:
         self.crashes.install()
         if self._saves_on_sigterm:
             self._signals.intercept_sigterm()
-        if len(steps.optimizers()) > self._surveyed and (not self._surveyed or steps.all_have_stepped()):
-            self._surveyed = len(steps.optimizers())
+        count, owner = len(steps.optimizers()), owners.current()
+        if owner is not self._surveyed[0] or (count > self._surveyed[1] and steps.all_have_stepped()):
+            self._surveyed = owner, count
             training = find_state()
             self.state_bytes = training.size()
             self._distributed = current_world() is not None  # a crash may come after the group is destroyed
             self._needs_all_ranks = self._distributed and (training.sharded or not training.replicated)
 
     def _at_boundary(self, point: SavePoint) -> None:
-        self.boundary = None
-        if self.is_wanted() or point.group.size > 1:
+        boundary, self.boundary = self.boundary, None
+        if boundary and boundary.owner is not owners.current():  # that was its training's last step
+            self.wants_next_step = True
+        elif self.is_wanted() or point.group.size > 1:
             self._run(point)
 
     def _on_sigterm(self) -> None:
@@ -170,6 +235,7 @@ class Checkpointer:
 
     def _on_crash(self, error: BaseException) -> None:
         cause = memory_cause(error)
+        owners.give_up_claim()
         if self._unasked and cause and self._sigterm_at is None:  # after SIGTERM, dead workers are no news
             self._emit("job_error", "error", kind=cause[0], message=describe(cause[1]))
         if self._unasked and (steps.taken or script.callbacks) and (cause or self._sigterm_at is not None):
@@ -179,14 +245,21 @@ class Checkpointer:
                 frames, "the job crashed", all_ranks_may_come=cause is not None and cause[0] == "dead_worker"
             )
 
-    def _save_midway(self, frames: list[FrameType], reason: str, *, all_ranks_may_come: bool = False) -> None:
+    def _save_midway(
+        self,
+        frames: list[FrameType],
+        reason: str,
+        *,
+        all_ranks_may_come: bool = False,
+        interrupted: bool = False,
+    ) -> None:
         if result := self._result_for_this_step():
             self._conclude(result)
             return
-        point = SavePoint(
-            framework=framework_in(frames), flaws=[f"{reason}: buffers and random states moved on"]
-        )
-        point.torn = is_updating_weights(frames) or not steps.all_have_stepped()
+        point = SavePoint(interrupted=interrupted, flaws=[f"{reason}: buffers and random states moved on"])
+        point.framework = next(iter(frameworks_in(frames)), None)
+        point.torn = is_updating_weights(frames) or steps.is_half_updated()
+        point.swapped = not point.torn and self.weights.has_changed()
         world = current_world()
         if (
             world and self._needs_all_ranks and all_ranks_may_come
@@ -231,17 +304,20 @@ class Checkpointer:
     def is_wanted(self) -> bool:
         return bool(self._requests) or self._sigterm_at is not None
 
-    def _would_settle(self, *, is_training: bool) -> bool:
+    def _would_settle(self) -> bool:
         if not steps.taken:  # only the script's callbacks can save, and any safe point will do
             return self.is_wanted()
-        late = any(
-            request.waited >= SETTLE_AFTER * request.timeout
-            or (not is_training and request.waited >= request.patience)
-            for request in list(self._requests)
-        )
-        return not self._needs_all_ranks and (
-            late or self._sigterm_waited() >= SETTLE_AFTER * SIGTERM_PATIENCE_SECONDS
-        )
+        impatient = any(request.waited >= request.patience for request in list(self._requests))
+        return not self._needs_all_ranks and (self._is_late() or (impatient and not self._is_stepping()))
+
+    def _is_stepping(self) -> bool:
+        """Whether steps come often enough for an exact save to be worth a little more waiting."""
+        patience = min((request.patience for request in list(self._requests)), default=0.0)
+        return time.monotonic() - self.stepped_at < patience / 2
+
+    def _is_late(self) -> bool:
+        late = any(request.waited >= SETTLE_AFTER * request.timeout for request in list(self._requests))
+        return late or self._sigterm_waited() >= SETTLE_AFTER * SIGTERM_PATIENCE_SECONDS
 
     def _sigterm_waited(self) -> float:
         arrived = self._sigterm_at
@@ -259,6 +335,13 @@ class Checkpointer:
     def _answer(self, request: Request, result: Result) -> None:
         if self._requests.pop(request, False):
             request.answer(result)
+
+
+def _is_step_whole() -> bool:
+    """The first step shows which optimizers to expect. So does `resume`, if one of them is slow to begin."""
+    named = TrainingState.of(found for reference in script.resumed if (found := reference()) is not None)
+    awaited = steps.taken <= RETIRED_AFTER_STEPS and not all(map(steps.knows, named.optimizers))
+    return steps.taken > 1 and steps.all_have_stepped() and not (awaited or steps.was_inner_call())
 
 
 def _once_a_node(save: Save) -> Result:

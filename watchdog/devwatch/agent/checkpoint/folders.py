@@ -11,6 +11,7 @@ import socket
 import time
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from devwatch.agent.checkpoint.files import rename_durably
 from devwatch.errors import UserError
@@ -22,8 +23,10 @@ KEPT = 2
 _SUBFOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
-# What this process wrote or resumed from, oldest first. Nothing else is pruned: it may be another script's.
-_lineage: list[Path] = []
+TORN, WHOLE, EXACT = range(3)
+
+# What this training wrote or resumed from in this run, oldest first, with its quality. Nothing else is pruned.
+lineage: dict[Path, int] = {}
 
 
 @cache
@@ -55,19 +58,24 @@ def require_space(folder: Path, size: int) -> None:
         raise OSError(errno.ENOSPC, f"{size >> 20} MiB are needed and {free >> 20} MiB are free", str(home()))
 
 
-def publish(draft: Path, step: int) -> Path:
+def quality(saved: dict[str, Any]) -> int:
+    is_torn = saved.get("torn", any("an update ahead" in note for note in saved.get("missing", ())))
+    return EXACT if saved["exact"] else TORN if is_torn or saved.get("weights_only") else WHOLE
+
+
+def publish(draft: Path, step: int, grade: int) -> Path:
     folder = _free_name(step)
     rename_durably(draft, folder)
-    _extend_lineage(folder)
+    _extend_lineage(folder, grade)
     return folder
 
 
-def link(folder: Path, step: int) -> None:
+def link(folder: Path, step: int, grade: int) -> None:
     """Lets this node's run folder lead to a checkpoint in another's."""
     _make_home()
     name = _free_name(step)
     name.symlink_to(folder)
-    _extend_lineage(name)
+    _extend_lineage(name, grade)
 
 
 def was_told_to_resume() -> bool:
@@ -78,31 +86,22 @@ def is_resumable_run() -> bool:
     return bool(os.environ.get("DEVWATCH_RUN_DIR")) or was_told_to_resume()
 
 
-def candidates() -> list[Path]:
-    """The files to resume from, best first: this run's, then those that --resume names."""
-    run, earlier = os.environ.get("DEVWATCH_RUN_DIR"), os.environ.get("DEVWATCH_RESUME_DIR")
-    own = _files_in(home()) if run else []
-    if not earlier:
-        return own
-    given = Path(earlier).absolute()
+def own_files() -> list[Path]:
+    return _files_in(home()) if os.environ.get("DEVWATCH_RUN_DIR") else []
+
+
+def given_files() -> list[Path]:
+    """Those that --resume names."""
+    if not was_told_to_resume():
+        return []
+    given = Path(os.environ["DEVWATCH_RESUME_DIR"]).absolute()
     named = [path for path in (given, given / MAIN_FILE) if path.is_file()]
     named = named or _files_in(given / _SUBFOLDER) or _files_in(given)
-    if not (own or named):
+    if not (named or own_files()):
         raise UserError(
             f"{given} holds no checkpoint; give --resume a run's folder, a step's or a {MAIN_FILE}"
         )
-    return own + named
-
-
-def adopt(file: Path) -> None:
-    """Makes a checkpoint of this run that was resumed from, and those before it, ours to prune."""
-    own = _files_in(home())
-    if file in own:
-        _lineage[:] = [older.parent for older in reversed(own[own.index(file) :])]
-
-
-def step_of(file: Path) -> int | None:
-    return int(name[1]) if (name := _NAME.fullmatch(file.parent.name)) else None
+    return named
 
 
 def is_in_memory(folder: Path) -> bool:
@@ -129,15 +128,19 @@ def _free_name(step: int) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _extend_lineage(newest: Path) -> None:
-    _lineage.append(newest)
-    for old in _lineage[:-KEPT]:
+def _extend_lineage(newest: Path, grade: int) -> None:
+    """Keeps the last two, and the last of each better quality."""
+    lineage[newest] = grade
+    folders = list(lineage)
+    for place, old in enumerate(folders[:-KEPT]):
+        if all(lineage[old] > lineage[later] for later in folders[place + 1 :]):
+            continue
+        del lineage[old]
         if old.is_symlink():
             old.unlink()
         else:
             (old / MAIN_FILE).unlink(missing_ok=True)  # first, so that no half-removed one looks whole
             shutil.rmtree(old, ignore_errors=True)
-    del _lineage[:-KEPT]
 
 
 def _has_ended(pid: str) -> bool:

@@ -2,27 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from devwatch.agent import runtime
-from devwatch.agent.checkpoint import files, folders, frameworks, randomness, script
+from devwatch.agent import frameworks, runtime
+from devwatch.agent.checkpoint import files, folders, owners, randomness, script
 from devwatch.agent.checkpoint.contents import FORMAT, bare_key, is_storable
 from devwatch.agent.checkpoint.ranks import Group, current_world
+from devwatch.agent.checkpoint.samples import input_digest
 from devwatch.agent.checkpoint.state import TrainingState, parameters_of
-from devwatch.agent.hooks import ForwardWatch, starts_training_pass
+from devwatch.agent.hooks import ForwardWatch, fetch_watchers, starts_training_pass
+from devwatch.agent.stack import discards_result
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError, describe
 
 State = dict[str, Any]
 
+_UNUSED_STEP = (
+    "the script does not use the step that resume() returned, so its loop starts from the beginning"
+)
+_OTHER_INPUTS = (
+    "the first batch after resuming is not the one that came next when the checkpoint was saved, so the results "
+    "will differ from an unbroken run's; derive the place in the data, and its order, from the step"
+)
+
+
+class _Offer(NamedTuple):
+    """The greatest is the best."""
+
+    is_whole: bool
+    is_own: bool
+    step: int
+    quality: int
+    file: str
+
 
 def resume(*objects: Any) -> int:
-    """Loads the newest checkpoint into `objects` and returns its step, or 0 if there is none.
+    """Loads this training's checkpoint into `objects` and returns its step, or 0 if there is none.
 
     Pass models, optimizers, schedulers, scalers, and anything else with `state_dict` and `load_state_dict`.
     They are part of every later checkpoint. Call it once, on every rank, just before the training loop.
@@ -33,35 +56,41 @@ def resume(*objects: Any) -> int:
             raise TypeError(
                 f"resume() needs state_dict and load_state_dict, which a {type(given).__name__} lacks"
             )
+    wanted = TrainingState.of(objects)
+    if not owners.begin_at_resume(wanted.optimizers):
+        earlier = [found for reference in script.resumed if (found := reference()) is not None]
+        objects = tuple({id(found): found for found in (*earlier, *objects)}.values())
+        wanted = TrainingState.of(objects)
     script.resumed[:] = map(_reference, objects)
-    if not folders.is_resumable_run():
-        return 0
     world = current_world()
-    group = world.next_group("resume") if world else Group()
-    # Ranks may be on other nodes than last time, so each offers what its own run folder has.
-    offers = [offer for offer in group.all_gather(_best_offer) if offer]
-    if not offers:
+    group = world.next_group("resume") if world and folders.is_resumable_run() else Group()
+    if (offer := _choose(group, lambda _file: True)) is None:
         return 0
-    file = Path(max(offers)[1])
+    file = Path(offer.file)
     saved = files.read(file) if group.size == 1 else _read_on_every_rank(file, group)
-    _load(TrainingState.of(objects), saved, file, group)
-    folders.adopt(file)
+    _load(wanted, saved, file, group)
     steps.continue_from(saved["step"])
+    missing = list(saved["missing"])
+    with contextlib.suppress(Exception):  # another Python's bytecode may differ
+        if not wanted.extras and discards_result(sys._getframe(1)):
+            missing.append(_UNUSED_STEP)
     if group.rank == 0:
-        facts = {"step": saved["step"], "exact": saved["exact"], "missing": "; ".join(saved["missing"])}
-        runtime.emit("checkpoint_resumed", "info" if saved["exact"] else "warning", path=str(file), **facts)
+        facts = {"step": saved["step"], "exact": not missing, "missing": "; ".join(missing)}
+        runtime.emit("checkpoint_resumed", "warning" if missing else "info", path=str(file), **facts)
     return int(saved["step"])
 
 
 def resume_path() -> str | None:
     """What to give Trainer's `resume_from_checkpoint` or Lightning's `ckpt_path`; None to start afresh."""
-    for file in folders.candidates():
-        for name in frameworks.FILE_NAMES:
-            if (path := file.with_name(name)).exists():
-                folders.adopt(file)
-                runtime.emit("checkpoint_resumed", path=str(path), step=folders.step_of(file))
-                return str(path.resolve())
-    if folders.was_told_to_resume():
+
+    def own_save(file: Path) -> Path | None:
+        return next(filter(Path.exists, map(file.with_name, frameworks.FILE_NAMES)), None)
+
+    owners.begin_at_resume([])
+    if (offer := _choose(Group(), own_save)) and (path := own_save(Path(offer.file))):
+        runtime.emit("checkpoint_resumed", path=str(path), step=offer.step)
+        return str(path.resolve())
+    if folders.was_told_to_resume() and not any(map(own_save, folders.given_files())):
         raise UserError("--resume names no checkpoint that Trainer or Lightning made; try devwatch.resume()")
     return None
 
@@ -70,25 +99,57 @@ def _reference(given: Any) -> Callable[[], Any]:
     return weakref.ref(given) if hasattr(given, "__weakref__") else lambda: given
 
 
-def _best_offer() -> tuple[int, str] | None:
-    """The best checkpoint that opens. If all are damaged, starting afresh would hide that."""
-    problems = []
-    for file in folders.candidates():
+def _choose(group: Group, is_usable: Callable[[Path], object]) -> _Offer | None:
+    owner = group.all_gather(owners.current)[0]
+    assert owner
+    owners.agree(owner, resumed=False)
+    # Ranks may be on other nodes than last time, so each offers what its own run folder has.
+    offers = [_Offer(*offer) for of_rank in group.all_gather(lambda: _offers(is_usable)) for offer in of_rank]
+    if not offers:
+        return None
+    owners.agree(owner, resumed=True)
+    best = max(offers)
+    for offer in sorted(offers, key=lambda offer: offer.step):
+        if offer.is_own and (folder := Path(offer.file).parent).parent == folders.home():
+            folders.lineage[folder] = offer.quality
+    if torn := [offer.step for offer in offers if not offer.is_whole and offer.step > best.step]:
+        _warn(f"passed over step {max(torn)}, whose weights are not those of a whole step")
+    return best
+
+
+def _offers(is_usable: Callable[[Path], object]) -> list[_Offer]:
+    """This training's checkpoints. If all are damaged, starting afresh would hide that."""
+    offers, problems = [], []
+    objections: dict[str, Path] = {}
+    given = folders.given_files()
+    for file in filter(is_usable, dict.fromkeys([*folders.own_files(), *given])):
         try:
             saved = files.read(file)
-            version, step = int(saved["format"]), int(saved["step"])
+            version, step, quality = int(saved["format"]), int(saved["step"]), folders.quality(saved)
         except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
             problems.append(f"{file} is damaged, or is not devwatch's ({describe(error)[:200]})")
-            runtime.emit("checkpoint_warning", "warning", detail=problems[-1])
+            _warn(problems[-1])
             continue
         if version > FORMAT:
             raise UserError(
                 f"{file} has format {version}, and this devwatch reads up to {FORMAT}; upgrade it"
             )
-        return step, str(file)
-    if problems:
-        raise UserError(problems[0])
-    return None
+        if saved.get("weights_only"):
+            objections["it holds only weights, since its optimizer no longer existed"] = file
+        elif objection := owners.objection(saved.get("owner"), file, given=file in given):
+            objections.setdefault(objection, file)
+        else:
+            offers.append(_Offer(quality > folders.TORN, file not in given, step, quality, str(file)))
+    if not offers:
+        if problems:
+            raise UserError(problems[0])
+        for objection, file in list(objections.items())[:4]:
+            _warn(f"not resuming from {file}: {objection}")
+    return offers
+
+
+def _warn(detail: str) -> None:
+    runtime.emit("checkpoint_warning", "warning", detail=detail)
 
 
 def _read_on_every_rank(file: Path, group: Group) -> Any:
@@ -119,13 +180,19 @@ def _load(wanted: TrainingState, saved: State, file: Path, group: Group) -> None
         if state is not None:
             target.load_state_dict(copy.deepcopy(state))  # nothing may go on pointing into the file
     if has_own:  # or all ranks would draw the same numbers
-        _restore_randomness(own, wanted.optimizers)
+        _FirstStep(own, wanted.optimizers)
 
 
 def _load_weights(wanted: TrainingState, saved: State, file: Path) -> None:
     models = _take_fitting(wanted.models, saved["models"], _model_fits, file)
     unused = list(zip(saved["optimizers"], saved["loose_parameters"], strict=True))
     optimizers = _take_fitting(wanted.optimizers, unused, _optimizer_fits, file)
+    for optimizer in [] if saved.get("named", True) else wanted.optimizers:
+        alike = sum(_optimizer_fits(optimizer, state) for state in unused)
+        if alike > sum(_optimizer_fits(optimizer, state) for _, state in optimizers):
+            raise UserError(
+                f"{file} holds {alike} optimizers like this one; pass them all to resume(), in order"
+            )
     for model, state in models:
         current = model.state_dict()
         renamed = OrderedDict((key, state.get(bare_key(model, key), value)) for key, value in current.items())
@@ -185,19 +252,47 @@ def _in_order(wanted: TrainingState, saved: State, kind: str, file: Path) -> lis
     return list(zip(targets, states, strict=False))
 
 
-def _restore_randomness(saved: State, optimizers: list[Any]) -> None:
-    """Twice: now, for drawing the next batch, and at its forward pass, whatever was drawn in between."""
-    randomness.restore(saved["rng"], optimizers)
-    if saved["rng_at_forward"] is None:
-        return
-    at_forward, taken = copy.deepcopy(saved["rng_at_forward"]), steps.taken
+class _FirstStep:
+    """Restores the random generators, and checks that the first batch is the one that was due.
 
-    def before_forward(module: Any, _inputs: Any) -> None:
-        if steps.taken > taken:  # this script's forward passes are not visible
-            watch.switch(on=False)
-        elif starts_training_pass(module):
-            watch.switch(on=False)
-            randomness.restore(at_forward, optimizers)
+    They are restored now, around a fetch and at the forward pass, since the script may draw more while it seeks.
+    """
 
-    watch = ForwardWatch(before_forward)
-    watch.switch(on=True)
+    def __init__(self, saved: State, optimizers: list[Any]) -> None:
+        randomness.restore(saved["rng"], optimizers)
+        keys = ("rng_at_fetch", "rng_at_forward", "inputs", "training_mode")
+        self._saved: State = {key: copy.deepcopy(saved.get(key)) for key in keys}
+        self._optimizers = weakref.WeakSet(optimizers)
+        self._start, self._thread = (steps.taken, owners.current()), threading.get_ident()
+        self._watch = ForwardWatch(self._before_forward)
+        self._watch.switch(on=True)
+        if self._saved["rng_at_fetch"]:
+            fetch_watchers[self] = self._around_fetch
+
+    def _is_due(self) -> bool:
+        if self._start != (steps.taken, owners.current()):  # this script's forward passes are not visible
+            self._stop()
+            return False
+        return threading.get_ident() == self._thread
+
+    def _stop(self) -> None:
+        self._watch.switch(on=False)
+        fetch_watchers.pop(self, None)
+
+    def _around_fetch(self, fetched: bool) -> None:
+        if self._is_due():
+            randomness.restore(self._saved["rng_at_fetch"][fetched], self._optimizers)
+
+    def _before_forward(self, module: Any, inputs: Any) -> None:
+        saved = self._saved
+        with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+            if (
+                self._is_due()
+                and starts_training_pass(module)
+                and (module.training or not saved["training_mode"])
+            ):
+                self._stop()
+                if saved["rng_at_forward"]:
+                    randomness.restore(saved["rng_at_forward"], self._optimizers)
+                if saved["inputs"] is not None and saved["inputs"] != input_digest(inputs):
+                    _warn(_OTHER_INPUTS)

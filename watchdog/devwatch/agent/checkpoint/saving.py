@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from devwatch.agent.checkpoint import files, folders, randomness, script
+from devwatch.agent.checkpoint import files, folders, owners, randomness, script
 from devwatch.agent.checkpoint.contents import FORMAT, Contents
-from devwatch.agent.checkpoint.frameworks import Framework
 from devwatch.agent.checkpoint.ranks import PATIENCE_SECONDS, Group
 from devwatch.agent.checkpoint.state import find_state
+from devwatch.agent.frameworks import Framework
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError, describe
 from devwatch.model import Emit, Result
@@ -32,9 +32,14 @@ class SavePoint:
     patience: float = PATIENCE_SECONDS  # for the rest of the group to arrive
     framework: Framework | None = None
     rng_after_step: dict[str, Any] | None = None
+    rng_at_fetch: list[dict[str, Any]] | None = None  # before and after the next batch was fetched
+    inputs: int | None = None  # a digest of the next forward pass's
+    training_mode: bool = False  # of the module that makes that pass
     at_forward: bool = False  # the next step's first forward pass is about to run
     buffers_moved: bool = False
     torn: bool = False  # some weights have been updated in this step, and some have not
+    swapped: bool = False  # the weights have been written to since the last optimizer call
+    interrupted: bool = False  # between any two bytecodes, where the script's callbacks may not run
     flaws: list[str] = field(default_factory=list)
 
 
@@ -88,12 +93,15 @@ class Save:
         if self._announces:
             self._announce(str(folder / folders.MAIN_FILE), size, missing)
             if folder.parent != folders.home():
-                self._quietly("linking to the checkpoint", lambda: folders.link(folder, self._step))
+                self._quietly(
+                    "linking to the checkpoint",
+                    lambda: folders.link(folder, self._step, folders.quality({"exact": not missing})),
+                )
         return folder
 
     def _plan(self) -> dict[str, Any]:
         self._training = training = find_state()
-        if not (training.models or training.optimizers) or not steps.taken:
+        if not (training.models or training.optimizers) or not owners.has_stepped():
             raise UserError("the job has taken no optimizer step")
         if training.hidden_by:
             raise UserError(f"{training.hidden_by} hides its state; save it with devwatch.on_pressure")
@@ -123,6 +131,9 @@ class Save:
         self._state = contents.small_states() | {
             "rng": point.rng_after_step or rng,
             "rng_at_forward": rng if point.at_forward else None,
+            "rng_at_fetch": point.rng_at_fetch,
+            "inputs": point.inputs,
+            "training_mode": point.training_mode,
         }
         if self._layout == "sharded":
             from devwatch.agent.checkpoint import shards
@@ -142,6 +153,12 @@ class Save:
         flaws = list(point.flaws)
         if point.torn:
             flaws.append("it came inside an optimizer step, or between two: some weights are an update ahead")
+        if not training.optimizers:
+            flaws.append("the optimizer, which no longer existed")
+        if point.swapped:
+            flaws.append(
+                "the weights were changed after the last step: they may be an average, not the trained ones"
+            )
         if point.buffers_moved and any(True for model in training.models for _ in model.buffers()):
             flaws.append("buffers may be one forward pass ahead")
         if point.alone:
@@ -150,6 +167,8 @@ class Save:
 
     def _finish(self, draft: Path, missing: list[str]) -> tuple[str, int]:
         header = {"format": FORMAT, "step": self._step, "exact": not missing, "missing": missing}
+        header |= {"torn": self._point.torn or self._point.swapped, "owner": owners.current()}
+        header |= {"named": bool(script.resumed), "weights_only": not self._training.optimizers}
         placement: dict[str, Any] = {
             "layout": self._layout,
             "world_size": self._group.size,
@@ -158,14 +177,14 @@ class Save:
         }
         files.write(header | placement | self._state, draft / folders.MAIN_FILE, self._group.add_written)
         size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
-        return str(folders.publish(draft, self._step)), size
+        return str(folders.publish(draft, self._step, folders.quality(header))), size
 
     def _save_framework(self, folder: Path) -> None:
         """After ours is safe, because theirs may need memory that is not there."""
         framework = self._point.framework
-        if framework is None:
+        if framework is None or framework.file_name is None:
             return
-        if self._layout != "replicated" or self._point.alone or self._point.torn:
+        if self._layout != "replicated" or self._point.alone or self._point.torn or self._point.swapped:
             self._warn(f"{framework.name} made no save of its own: it needs all ranks and whole weights")
             return
         self.total_bytes *= 2
@@ -177,7 +196,7 @@ class Save:
 
     def _call_script(self, ours: Result) -> Result:
         """The script's own saving stands in for ours where that failed."""
-        if not script.callbacks or self._point.alone:  # a callback may use collectives
+        if not script.callbacks or self._point.alone or self._point.interrupted:  # it may use collectives
             return ours
         try:
             returned = [callback() for callback in script.callbacks]
@@ -198,6 +217,7 @@ class Save:
             step=self._step,
             exact=not missing,
             bytes=size,
+            resumed=owners.has_resumed(),
             seconds=round(time.monotonic() - self._started, 3),
             missing="; ".join(missing)[:4000],
         )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from devwatch.agent import tracking
 from devwatch.agent.checkpoint import script
+from devwatch.agent.frameworks import HIDING_MODULES
 from devwatch.agent.steps import steps
 
 Layout = Literal["replicated", "sharded", "per_rank"]
@@ -24,7 +25,6 @@ _KINDS = {
 }
 _DELEGATES = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 _SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor")
-_HIDING_ENGINES = {"DeepSpeedEngine": "DeepSpeed", "MegatronModule": "Megatron"}
 
 
 @dataclass
@@ -86,9 +86,7 @@ def find_state() -> TrainingState:
         scalers=_distinct([*named.scalers, *(scaler for scaler in alive.scalers if scaler.is_enabled())]),
         extras=named.extras,
         replicated=synchronized.issuperset(trained),
-        hidden_by=next(
-            (v for k, v in _HIDING_ENGINES.items() if any(is_a(m, k) for m in alive.models)), None
-        ),
+        hidden_by=next((v for k, v in HIDING_MODULES.items() if any(is_a(m, k) for m in alive.models)), None),
     )
 
 

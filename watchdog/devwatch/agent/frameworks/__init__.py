@@ -1,0 +1,29 @@
+"""One adapter for each framework. The rest of the agent knows none by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import FrameType
+
+from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.deepspeed import DeepSpeed
+from devwatch.agent.frameworks.hugging_face import HuggingFace
+from devwatch.agent.frameworks.lightning import Lightning
+from devwatch.agent.stack import module_of, variables_of
+
+__all__ = ["FILE_NAMES", "HIDING_MODULES", "UNINTERRUPTIBLE", "Framework", "frameworks_in"]
+
+_ADAPTERS = (HuggingFace, Lightning, DeepSpeed)
+_BY_ENTRY_POINT = {entry: adapter for adapter in _ADAPTERS for entry in adapter.entry_points}
+FILE_NAMES = [adapter.file_name for adapter in _ADAPTERS if adapter.file_name]
+HIDING_MODULES = {"DeepSpeedEngine": "DeepSpeed", "MegatronModule": "Megatron"}  # by class name
+UNINTERRUPTIBLE = ("deepspeed", "megatron")  # packages in which no save may begin
+
+
+def frameworks_in(frames: Iterable[FrameType]) -> list[Framework]:
+    """Those that are running in these frames, outermost first."""
+    return [
+        adapter(variables_of(frame)["self"])
+        for frame in frames
+        if (adapter := _BY_ENTRY_POINT.get((module_of(frame), frame.f_code.co_name)))
+    ]

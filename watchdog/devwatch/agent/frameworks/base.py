@@ -1,0 +1,31 @@
+"""What the agent asks of a framework that runs the training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from devwatch.agent.checkpoint.ranks import Group
+
+
+class Framework:
+    name: str
+    entry_points: tuple[tuple[str, str], ...]  # the modules and methods that are on the stack when it steps
+    file_name: str | None = None  # of its own save, in a checkpoint's folder
+    hides_state = False  # it keeps the real weights to itself, and calls the optimizer several times a step
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def step(self) -> int:
+        """Its own count, which goes on from where it resumed."""
+        raise NotImplementedError
+
+    def save(self, folder: Path, group: Group) -> Path:
+        """Called on every rank of the group."""
+        raise NotImplementedError
+
+    def call_after_batch(self, callback: Callable[[], None]) -> bool:
+        """Arranges one call at the framework's own step boundary. False if the next forward pass serves."""
+        return False

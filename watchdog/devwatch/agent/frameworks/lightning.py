@@ -1,0 +1,56 @@
+"""Lightning resumes only from its own format, so it saves too."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from devwatch.agent.checkpoint import files
+from devwatch.agent.checkpoint.ranks import Group
+from devwatch.agent.frameworks.base import Framework
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class Lightning(Framework):
+    name = "Lightning"
+    file_name: str = "lightning.ckpt"
+    entry_points = tuple((f"{package}.trainer.trainer", "fit") for package in _PACKAGES)
+
+    def step(self) -> int:
+        return int(self.trainer.global_step)
+
+    def save(self, folder: Path, group: Group) -> Path:
+        """`save_checkpoint` would first build the whole file in memory."""
+        draft, target = folder / f".{self.file_name}", folder / self.file_name
+
+        def write() -> None:
+            state = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+            if group.rank == 0:
+                try:
+                    files.write(state, draft, group.add_written)
+                    files.rename_durably(draft, target)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+        group.all_gather(write)
+        return target
+
+    def call_after_batch(self, callback: Callable[[], None]) -> bool:
+        """Its loop counters can be resumed from only there, where its own checkpoints are made."""
+        trainer = self.trainer
+        package = next(name for name in _PACKAGES if _is_trainer_of(name, trainer))
+
+        class Boundary(sys.modules[package].Callback):  # type: ignore[misc]
+            def on_train_batch_end(self, *_: object) -> None:
+                trainer.callbacks = [other for other in trainer.callbacks if other is not self]
+                callback()
+
+        trainer.callbacks = [*trainer.callbacks, Boundary()]
+        return True
+
+
+def _is_trainer_of(package: str, trainer: Any) -> bool:
+    return package in sys.modules and isinstance(trainer, sys.modules[package].Trainer)
