@@ -109,7 +109,8 @@ def step(state: JobState, event: m.Event, now: float) -> Step:
 def _fire(state: JobState, event: m.RuleFired, now: float) -> Step:
     rule, pool = event.rule, event.pressure.pool
     is_cooling = now < state.cooldowns.get((rule.name, pool), -math.inf)
-    is_repeat = rule.postpone_stop and any(_pool(stop).pool == pool for stop in state.postponed)
+    pending = (*state.postponed, *state.confirming)
+    is_repeat = rule.postpone_stop and any(stop.postpones and _pool(stop).pool == pool for stop in pending)
     yields = any(stop.postpones for stop in state.confirming) and _can_yield(event)
     return state, [] if is_cooling or is_repeat or yields else [m.Respond()]
 
@@ -374,6 +375,8 @@ def _reported(state: JobState, event: m.Reported, _now: float) -> Step:
         return state._replace(ran_out_of_memory=True), []
     if event.event == "checkpoint_saved" and event.fields.get("bytes"):  # else the script saved by itself
         progress = progress._replace(saved_step=number)
+        if event.fields.get("resumed") is False:  # a later training, such as the next fold, counts from 0
+            progress = progress._replace(resumed_step=None)
     elif event.event == "checkpoint_resumed":
         progress = progress._replace(resumed_step=number, expects_resume=False)
     elif event.event == "training" and progress.expects_resume:

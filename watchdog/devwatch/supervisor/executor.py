@@ -121,11 +121,8 @@ class Executor:
         decision = self._calls[request].decision
         assert decision
         reading = decision.reading
-        if (
-            self._peers
-            and reading.kind != "job"
-            and not await self._peers.lock(reading, urgent=command.urgent)
-        ):
+        peers = self._peers if job.peer_shares.get(reading.pool) else None  # with none, no time goes on a lock
+        if peers and not await peers.lock(reading, urgent=command.urgent):
             return m.Confirmed(request, None, is_locked=True)
         began = time.monotonic()
         if reading.is_device:

@@ -22,7 +22,7 @@ from devwatch.processes.job import LiveJob
 from devwatch.supervisor.monitor import Monitor
 from devwatch.threads import off_loop
 
-EXCHANGE_SECONDS = 0.05
+EXCHANGE_SECONDS = 0.1
 LOCKING_SECONDS = 0.5
 
 
