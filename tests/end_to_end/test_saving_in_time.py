@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.agent.outputs import load
 from tests.support import write
 from tests.support.jobs import PLENTY, TRAIN, actions, hog, line_below_free
 
@@ -70,3 +71,30 @@ def test_when_a_neighbour_drains_the_pool_the_job_is_saved_and_left_running(devw
     printed = run.stdout.count("step")
     run.wait_for_output(f"step {50 * (printed + 2)}")
     assert neighbour.process.poll() is None
+
+
+LEAK = "kept.append(torch.ones(1 << 18)), time.sleep(0.02)"
+LEAKS = {
+    "post-processing": f"while True: {LEAK}",
+    "accumulation": f"while True: model(torch.ones(4)).sum().backward(), {LEAK}",
+    "fast evaluation": "torch.set_grad_enabled(False)\n"
+    "    while True: kept.append((model(torch.ones(4)), torch.ones(1 << 18))), time.sleep(0.005)",
+    "vmap": "from torch.func import functional_call, grad, vmap\n"
+    "    each = vmap(grad(lambda weights, x: functional_call(model, weights, x).sum()), (None, 0))\n"
+    f"    while True: each(dict(model.named_parameters()), torch.ones(8, 4)), {LEAK}",
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_leak_that_reaches_no_boundary_leaves_the_last_whole_step(leak, devwatch, tmp_path):
+    job = script(tmp_path, f"    print(model.weight.tolist())\n    {LEAKS[leak]}")
+    run = devwatch("exec", "--limit", "500MiB", "--", *job)
+    assert run.wait() == 75
+    saved = load(run.events("checkpoint_saved")[-1]["path"])
+    assert (saved["step"], saved["exact"], saved["torn"]) == (2, False, False)
+    assert f"{saved['models'][0]['weight'].tolist()}\n" == run.stdout
+
+
+def test_a_launch_script_that_replaces_pythonpath_is_warned_of_at_once(devwatch, tmp_path):
+    run = devwatch("exec", "--", "env", "PYTHONPATH=.", *script(tmp_path, "    time.sleep(600)"))
+    assert "PYTHONPATH=.:$PYTHONPATH" in run.wait_for("checkpoint_warning")["detail"]

@@ -19,8 +19,9 @@ def synchronize() -> Result:
     return Result("done")
 
 
-def empty_cache() -> Result:
-    return Result("done", freed_bytes=release(generation=1 if heap.shares_pages() else 2))
+def empty_cache(*, hurry: bool) -> Result:
+    """A full collection takes a while, and copies the pages that forked workers share."""
+    return Result("done", freed_bytes=release(generation=1 if hurry or heap.shares_pages() else 2))
 
 
 def synchronize_while_idle() -> Result:

@@ -42,16 +42,20 @@ HURRIED_TICK_SECONDS = 0.01  # while a save is waiting: an interrupt often lands
 STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
 
 
+def _is_save_wanted() -> bool:
+    return _agent is not None and _agent.checkpointer.is_wanted()
+
+
 def _take_snapshot() -> Result:
     from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
-    return tensor_snapshot.take(give_way=lambda: _agent is not None and _agent.checkpointer.is_wanted())
+    return tensor_snapshot.take(give_way=_is_save_wanted)
 
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
     "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
-    "empty_cache": Work(caches.empty_cache, caches.empty_cache_while_idle),
+    "empty_cache": Work(lambda: caches.empty_cache(hurry=_is_save_wanted()), caches.empty_cache_while_idle),
     "census": Work(_take_snapshot, _take_snapshot),
 }
 
@@ -98,8 +102,10 @@ class Agent:
         self.checkpointer.abandon_after_fork()
 
     def _serve_queue(self) -> None:
+        began = time.monotonic()
         with contextlib.suppress(Exception):
             self._queue.serve()
+        self.checkpointer.stepped_at += time.monotonic() - began
 
     def _accept(self, message: protocol.Message) -> None:
         if message["type"] != "request":

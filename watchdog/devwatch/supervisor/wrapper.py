@@ -1,6 +1,7 @@
 """`devwatch exec`: the loop over one job, which it starts again after a rescue if asked to."""
 
 import asyncio
+import functools
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ import anyio
 from devwatch import __version__
 from devwatch.actions.turns import Turns
 from devwatch.config.settings import Settings
+from devwatch.launcher.environment import lost_agent
 from devwatch.launcher.launching import Launch
 from devwatch.model import Event, Level
 from devwatch.outputs.log import EventLog
@@ -26,6 +28,10 @@ from devwatch.threads import off_loop
 
 PENDING_MESSAGES_SECONDS = 0.5
 _NO_AGENT_HINT = "it starts when Python imports torch, unless -I, -E or -S is given, or at devwatch.attach()"
+_LOST_AGENT = (
+    "the job replaced PYTHONPATH, so process {} has no agent and cannot be saved; "
+    "extend it instead, as in PYTHONPATH=.:$PYTHONPATH, or call devwatch.attach()"
+)
 _APPROXIMATE = (
     "this kernel reports no RssAnon or PSS, so shared memory and pages that forks copy are not counted"
 )
@@ -79,6 +85,7 @@ class Wrapper:
         link = DaemonLink(job, self._monitor, supervisor.executor, responder, responder.turns)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(link.run)
+            tasks.start_soon(self._warn_of_lost_agent, job)
             returncode = await off_loop(self._launch.process.wait)
             with anyio.move_on_after(PENDING_MESSAGES_SECONDS):  # from its agents, or from the daemon
                 await anyio.sleep(0.02 if link.connected else 0)
@@ -125,6 +132,18 @@ class Wrapper:
         if job.limit and any(holding.has_files for holding in job.memory.measurement.resident.values()):
             self._log.emit("limit_approximate", "warning", detail=_APPROXIMATE)
         return job
+
+    async def _warn_of_lost_agent(self, job: LiveJob) -> None:
+        seconds, suspect = 0.5, None
+        while not any(peer.steps for peer in job.agents):
+            await anyio.sleep(seconds := min(seconds * 1.1, 30))
+            attached = {peer.pid for peer in job.agents}
+            others = [process for pid, process in job.tree.members.items() if pid not in attached]
+            pid = await off_loop(functools.partial(lost_agent, others))
+            if pid and pid == suspect:  # seen twice, since a script may attach by itself
+                self._log.emit("checkpoint_warning", "warning", job=job.name, detail=_LOST_AGENT.format(pid))
+                return
+            suspect = pid
 
     def _report(self, event: Event) -> None:
         if event.name in ("checkpoint_saved", "checkpoint_resumed", "job_error") and (

@@ -41,6 +41,7 @@ from devwatch.protocol import DRY_RUN_VARIABLE
 
 SIGTERM_PATIENCE_SECONDS = 10.0  # torchrun, Slurm and Kubernetes kill 30 s after it
 SETTLE_AFTER = 0.75  # of the time allowed
+URGENT_SECONDS = 1.0  # of patience
 STOP_WAIT_SECONDS = 3.0  # for the SIGTERM that was announced
 PROGRESS_SECONDS = 1.0
 _NO_BOUNDARY = "the job reached no step boundary; call devwatch.safe_point() where it may be interrupted"
@@ -70,7 +71,7 @@ class Checkpointer:
         self.state_bytes = 0
         self.boundary: Boundary | None = None
         self.wants_next_step = True  # so that a healthy step costs one test of this flag
-        self.stepped_at = 0.0
+        self.stepped_at = 0.0  # moved on by the time that our own work takes
         self.weights = WeightSample()
         self._emit = emit
         self._interrupt = Interrupt(self._on_interrupt)
@@ -270,7 +271,7 @@ class Checkpointer:
         self._run(point)
 
     def _run(self, point: SavePoint) -> None:
-        result = Result("failed", "the save was interrupted")
+        result, began = Result("failed", "the save was interrupted"), time.monotonic()
         try:
             self._save = save = Save(point, self._emit)
             self._signals.hold()
@@ -278,6 +279,7 @@ class Checkpointer:
             self._report(save)
             result = _once_a_node(save) if point.alone else save.run()
         finally:
+            self.stepped_at += time.monotonic() - began
             self._conclude(result)
 
     def _conclude(self, result: Result) -> None:
@@ -307,13 +309,13 @@ class Checkpointer:
     def _would_settle(self) -> bool:
         if not steps.taken:  # only the script's callbacks can save, and any safe point will do
             return self.is_wanted()
-        impatient = any(request.waited >= request.patience for request in list(self._requests))
-        return not self._needs_all_ranks and (self._is_late() or (impatient and not self._is_stepping()))
-
-    def _is_stepping(self) -> bool:
-        """Whether steps come often enough for an exact save to be worth a little more waiting."""
-        patience = min((request.patience for request in list(self._requests)), default=0.0)
-        return time.monotonic() - self.stepped_at < patience / 2
+        # While steps keep coming, a boundary is near. In an emergency, a job that has left off gets no more time.
+        idle = time.monotonic() - self.stepped_at
+        impatient = any(
+            idle >= request.patience and (request.waited >= request.patience or request.patience < URGENT_SECONDS)
+            for request in list(self._requests)
+        )
+        return not self._needs_all_ranks and (impatient or self._is_late())
 
     def _is_late(self) -> bool:
         late = any(request.waited >= SETTLE_AFTER * request.timeout for request in list(self._requests))
