@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import sys
 import threading
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+_CALL_ATTRIBUTE = "_compiled_call_impl"
 
 
 def hook_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
@@ -36,29 +40,191 @@ def hook_spawned_ranks(on_error: Callable[[BaseException], None]) -> None:
     spawn._wrap = run_watched_rank
 
 
-class ForwardWatch:
-    """Calls back before every module's forward pass. That slows each call, so it is on only while needed."""
+def call_after(owner: type, method: str, callback: Callable[[Any], None]) -> None:
+    """Has `callback(self)` follow each call of the method."""
+    original, hook = getattr(owner, method), _unseen_by_compiler(callback)
 
-    def __init__(self, callback: Callable[[Any], None]) -> None:
+    @functools.wraps(original)
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = original(self, *arguments, **options)
+        hook(self)
+        return result
+
+    _leave_uncompiled(wrapper, callees_too=False)
+    setattr(owner, method, wrapper)
+
+
+class ForwardWatch:
+    """Calls back with each module that is called, and its inputs. That is slow, so it is on only while needed.
+
+    torch.compile would notice a forward hook, and compile again. This uses an attribute that torch reads
+    before each call instead, outside anything that is compiled.
+    """
+
+    _active: ClassVar[dict[ForwardWatch, None]] = {}
+    _switching = threading.RLock()
+
+    def __init__(self, callback: Callable[[Any, Any], None]) -> None:
         self._callback = callback
-        self._handle: Any = None
-        self._switching = threading.RLock()
 
     def switch(self, *, on: bool) -> None:
         with self._switching:
-            if on and self._handle is None and (modules := sys.modules.get("torch.nn.modules.module")):
-                warnings.filterwarnings(
-                    "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-                )
-                hook = _unseen_by_compiler(lambda module, _inputs: self._callback(module))
-                self._handle = modules.register_module_forward_pre_hook(hook)
-            elif not on and self._handle is not None:
-                self._handle.remove()
-                self._handle = None
+            if on == (self in self._active) or not can_watch_forward():
+                return
+            if on:
+                self._active[self] = None
+            else:
+                del self._active[self]
+            attribute = _call_attribute() if self._active else None
+            setattr(sys.modules["torch.nn"].Module, _CALL_ATTRIBUTE, attribute)
 
-    def abandon_after_fork(self) -> None:
-        self._switching = threading.RLock()  # the thread that may hold it is not in the child
-        self.switch(on=False)
+    @classmethod
+    def reset_after_fork(cls) -> None:
+        cls._switching = threading.RLock()  # the thread that may hold it is not in the child
+        for watch in list(cls._active):
+            watch.switch(on=False)
+
+
+def can_watch_forward() -> bool:
+    return hasattr(getattr(sys.modules.get("torch.nn"), "Module", None), _CALL_ATTRIBUTE)
+
+
+@functools.cache
+def _call_attribute() -> object:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    class Attribute:  # not a property, which TorchScript would try to compile
+        def __get__(self, module: Any, _owner: type | None = None) -> Any:
+            if module is None:
+                return None
+            if not is_compiling() and (caller := sys._getframe(1)).f_code.co_name == "_wrapped_call_impl":
+                inputs = caller.f_locals.get("args"), caller.f_locals.get("kwargs")
+                for watch in list(ForwardWatch._active):
+                    watch._callback(module, inputs)
+            return module.__dict__.get(_CALL_ATTRIBUTE)
+
+        def __set__(self, module: Any, value: Any) -> None:
+            module.__dict__[_CALL_ATTRIBUTE] = value
+
+    _leave_uncompiled(Attribute.__get__, callees_too=True)
+    return Attribute()
+
+
+class ReceiveWatch:
+    """Calls back before this rank waits for another's tensors, as a pipeline's later stage does."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._group = sys.modules["torch.distributed"].ProcessGroup
+        names = {"recv", "recv_anysource", "broadcast", "scatter"} & vars(self._group).keys()
+        self._originals = {name: vars(self._group)[name] for name in names}
+        for name in names:
+            setattr(self._group, name, _preceded(getattr(self._group, name), lambda *_: callback()))
+
+    def close(self) -> None:
+        for name, original in self._originals.items():
+            setattr(self._group, name, original)
+        self._originals = {}
+
+
+class Interrupt:
+    """Runs a callback on the main thread, between two bytecodes.
+
+    The pending call is `bool(self._call)`. A ctypes callback would swallow a KeyboardInterrupt or a SystemExit.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._call: _PendingCall | None = None
+
+    def request(self) -> None:
+        api = ctypes.pythonapi
+        if self._call is None:
+            self._call = _PendingCall(_unseen_by_compiler(self._callback))
+            _leave_uncompiled(_PendingCall.__bool__, callees_too=True)
+            api.Py_IncRef(
+                ctypes.py_object(self._call)
+            )  # never freed: the interpreter's queue holds no reference
+        if not self._call.is_queued:
+            self._call.is_queued = True
+            if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self._call)):
+                self._call.is_queued = False
+
+
+class _PendingCall:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.is_queued = False
+        self._callback = callback
+
+    def __bool__(self) -> bool:
+        try:
+            self._callback()
+        finally:
+            self.is_queued = False
+        return False
+
+
+fetch_watchers: dict[object, Callable[[bool], None]] = {}  # told before a fetch (False) and after it (True)
+
+
+def hook_loaders(on_pass_end: Callable[[], None]) -> None:
+    iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+    original = iterator.__next__
+
+    def tell(fetched: bool) -> None:
+        for watcher in list(fetch_watchers.values()):
+            with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+                watcher(fetched)
+
+    @functools.wraps(original)
+    def fetch(self: Any) -> Any:
+        if fetch_watchers:
+            tell(False)
+        try:
+            batch = original(self)
+        except StopIteration:
+            on_pass_end()
+            raise
+        if fetch_watchers:
+            tell(True)
+        return batch
+
+    _leave_uncompiled(fetch, callees_too=False)
+    iterator.__next__ = fetch
+
+
+class GraphSteps:
+    """A replayed CUDA graph runs no hook, so its replay stands for the optimizer calls that it captured."""
+
+    def __init__(self, graph: Any, before: Callable[..., None], after: Callable[..., None]) -> None:
+        self.captured: list[Any] | None = None  # a list while a capture is under way
+        optimizers: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+
+        def end(instance: Any) -> None:
+            optimizers[instance], self.captured = self.captured or [], None
+
+        def before_replay(instance: Any) -> None:
+            for optimizer in optimizers.get(instance, ())[:1]:
+                before(optimizer)
+
+        def after_replay(instance: Any) -> None:
+            for optimizer in optimizers.get(instance, ()):
+                after(optimizer)
+
+        call_after(graph, "capture_begin", lambda _: setattr(self, "captured", []))
+        call_after(graph, "capture_end", end)
+        call_after(graph, "replay", after_replay)
+        graph.replay = _preceded(graph.replay, before_replay)
+
+
+def _preceded(method: Callable[..., Any], callback: Callable[[Any], None]) -> Callable[..., Any]:
+    hook = _unseen_by_compiler(callback)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        hook(self)
+        return method(self, *arguments, **options)
+
+    return wrapper
 
 
 def starts_training_pass(module: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import select
 import signal
@@ -36,11 +37,13 @@ class Link:
         self._unread = b""
         self._reconnect_due = 0.0
         self._sending = threading.RLock()  # re-entrant: a signal handler may send in the middle of a send
+        self.tick_seconds = TICK_SECONDS
         self.generation = 0  # counts connections
 
     def start(self) -> None:
         self._connect()
-        threading.Thread(target=self._listen_forever, name="devwatch-agent", daemon=True).start()
+        # Not a threading.Thread: some scripts join every thread in threading.enumerate().
+        _thread.start_new_thread(self._listen_forever, ())
 
     def send(self, kind: str, /, **fields: Any) -> None:
         """Never blocks. A supervisor that has stopped reading is treated as gone."""
@@ -101,7 +104,7 @@ class Link:
     def _receive(self, connection: socket.socket) -> list[bytes]:
         poller = select.poll()
         poller.register(connection, select.POLLIN)
-        if not poller.poll(TICK_SECONDS * 1000):
+        if not poller.poll(self.tick_seconds * 1000):
             return []
         received = connection.recv(protocol.MAX_MESSAGE_BYTES)
         *lines, self._unread = (self._unread + received).split(b"\n")

@@ -16,13 +16,21 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from devwatch import protocol
-from devwatch.agent import caches, devices
-from devwatch.agent.checkpoint import folders, script
-from devwatch.agent.checkpoint.checkpointer import Checkpointer
-from devwatch.agent.hooks import ForwardWatch, hook_optimizers, hook_spawned_ranks
+from devwatch.agent import caches, devices, tracking
+from devwatch.agent.checkpoint import folders, owners, script
+from devwatch.agent.checkpoint.checkpointer import Checkpointer, Phase
+from devwatch.agent.hooks import (
+    ForwardWatch,
+    GraphSteps,
+    can_watch_forward,
+    hook_loaders,
+    hook_optimizers,
+    hook_spawned_ranks,
+)
 from devwatch.agent.import_watch import when_imported
-from devwatch.agent.link import Link
+from devwatch.agent.link import TICK_SECONDS, Link
 from devwatch.agent.requests import Request, Work, WorkQueue
+from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
 from devwatch.model import Level, Result
 
@@ -30,20 +38,25 @@ Callback = TypeVar("Callback", bound=Callable[[], object])
 
 STATE_SECONDS = 1.0
 DAEMON_STEPS_SECONDS = 10.0  # a daemon with many jobs would spend its time on their step counts
+HURRIED_TICK_SECONDS = 0.01  # while a save is waiting: an interrupt often lands where none may begin
 STEP_PATIENCE_SECONDS = 0.5  # after which a forward pass will do: the job may be validating
 
 
-def _take_census() -> Result:
-    from devwatch.agent import census  # a healthy job never loads it
+def _is_save_wanted() -> bool:
+    return _agent is not None and _agent.checkpointer.is_wanted()
 
-    return census.take(give_way=lambda: _agent is not None and _agent.checkpointer.is_wanted())
+
+def _take_snapshot() -> Result:
+    from devwatch.agent import tensor_snapshot  # a healthy job never loads it
+
+    return tensor_snapshot.take(give_way=_is_save_wanted)
 
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
     "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
-    "empty_cache": Work(caches.empty_cache, caches.empty_cache_while_idle),
-    "census": Work(_take_census, _take_census),
+    "empty_cache": Work(lambda: caches.empty_cache(hurry=_is_save_wanted()), caches.empty_cache_while_idle),
+    "census": Work(_take_snapshot, _take_snapshot),
 }
 
 
@@ -55,7 +68,7 @@ class Agent:
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()
-        self._forward = ForwardWatch(lambda _module: self._serve_queue())
+        self._forward = ForwardWatch(lambda *_: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
         self._report_due = self._steps_due = 0.0
         self._steps_seconds = STATE_SECONDS if own_wrapper else DAEMON_STEPS_SECONDS
@@ -63,9 +76,14 @@ class Agent:
         self._has_stepped = False
 
     def after_step(self, optimizer: Any) -> None:
+        self.checkpointer.stepped_at = time.monotonic()
+        try:  # noqa: SIM105 - suppress() is slow, and this runs at every step
+            self.checkpointer.weights.take(optimizer)
+        except Exception:  # noqa: BLE001
+            pass
         if self._queue.waiting:
             self._serve_queue()
-        if self.checkpointer.wants_next_step:
+        if self.checkpointer.wants_next_step or self.checkpointer.boundary:
             devices.observe(optimizer)
             self.checkpointer.guard(self.checkpointer.after_step)
             if not self._has_stepped:
@@ -80,12 +98,14 @@ class Agent:
 
     def abandon_after_fork(self) -> None:
         self.link.abandon_after_fork()
+        ForwardWatch.reset_after_fork()
         self.checkpointer.abandon_after_fork()
-        self._forward.abandon_after_fork()
 
     def _serve_queue(self) -> None:
+        began = time.monotonic()
         with contextlib.suppress(Exception):
             self._queue.serve()
+        self.checkpointer.stepped_at += time.monotonic() - began
 
     def _accept(self, message: protocol.Message) -> None:
         if message["type"] != "request":
@@ -100,6 +120,8 @@ class Agent:
 
     def _tick(self) -> None:
         self.checkpointer.tick()
+        is_waiting = self.checkpointer.phase in (Phase.REQUESTED, Phase.STEPPED)
+        self.link.tick_seconds = HURRIED_TICK_SECONDS if is_waiting else TICK_SECONDS
         self._queue.serve_overdue()
         patience = STEP_PATIENCE_SECONDS if steps.taken else 0.0
         waiting = any(request.waited >= patience for request in list(self._queue.waiting))
@@ -125,6 +147,7 @@ class Agent:
 _agent: Agent | None = None
 _installed = False
 _torch_is_ready = False
+_graphs: GraphSteps | None = None
 
 
 def attach() -> None:
@@ -142,6 +165,9 @@ def attach() -> None:
         os.register_at_fork(after_in_child=_forget_agent)
         atexit.register(_at_exit)
         when_imported("torch", _hook_torch)
+        if _torch_is_ready and not any(module_of(frame) == "sitecustomize" for frame in stack()):
+            with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+                tracking.note_variables()
 
 
 def safe_point() -> None:
@@ -170,24 +196,44 @@ def emit(event: str, level: Level = "info", /, **fields: Any) -> None:
 
 
 def _hook_torch() -> None:
-    global _torch_is_ready
+    global _torch_is_ready, _graphs
     hook_optimizers(_before_step, _after_step)
     _torch_is_ready = True
+    tracking.install()
     hook_spawned_ranks(_on_rank_error)
+    hook_loaders(steps.end_pass)
+    _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
+    if not can_watch_forward():
+        emit(
+            "checkpoint_warning",
+            "warning",
+            detail="this torch hides forward passes, so fewer saves are exact",
+        )
 
 
-def _before_step(_optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
     try:
         is_outermost = steps.enter()
+        if is_outermost and not (steps.knows(optimizer) and owners.current()):
+            owners.note_optimizer(optimizer)
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
     if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):
         has_closure = any(map(callable, [*arguments[1:], options.get("closure")]))
-        _agent.checkpointer.guard(boundary.before_step, has_closure)
+        _agent.checkpointer.guard(boundary.before_step, optimizer, has_closure)
+
+
+def _before_replay(optimizer: Any) -> None:
+    _before_step(optimizer, (), {"closure": bool})  # like a closure, the graph holds the forward pass
 
 
 def _after_step(optimizer: Any, *_: object) -> None:
     try:
+        if _graphs and _graphs.captured is not None:  # a capture updates nothing
+            _graphs.captured.append(optimizer)
+            with steps.uncounted():
+                steps.leave(optimizer)
+            return
         is_outermost = steps.leave(optimizer)
         if _agent is None:  # a forked child that trains is a rank, not a loader worker
             attach()
