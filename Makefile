@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# An interpreter with a CUDA build of torch. Name your own, and nothing is installed.
+GPU_PYTHON ?= .venv-gpu/bin/python
+GPU_SETUP := $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/installed)
 
 # The tests start hundreds of Pythons. Each module is compiled when it is first used, and only then.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,6 +14,11 @@ setup: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
+
+.venv-gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --no-compile --editable '.[dev-gpu]'
 	touch $@
 
 demo: setup
@@ -37,8 +45,8 @@ test-system: setup
 test-slow: setup
 	$(BIN)/pytest tests/slow
 
-test-gpu: setup
-	$(BIN)/pytest tests/gpu
+test-gpu: $(GPU_SETUP)
+	PYTHONPATH="$(CURDIR)/watchdog$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --numprocesses 3 --dist worksteal tests/gpu
 
 bench: setup
 	$(BIN)/python -m tests.bench

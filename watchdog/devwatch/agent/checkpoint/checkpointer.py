@@ -312,7 +312,8 @@ class Checkpointer:
         # While steps keep coming, a boundary is near. In an emergency, a job that has left off gets no more time.
         idle = time.monotonic() - self.stepped_at
         impatient = any(
-            idle >= request.patience and (request.waited >= request.patience or request.patience < URGENT_SECONDS)
+            idle >= request.patience
+            and (request.waited >= request.patience or request.patience < URGENT_SECONDS)
             for request in list(self._requests)
         )
         return not self._needs_all_ranks and (impatient or self._is_late())

@@ -1,0 +1,255 @@
+/* The CUDA runtime and driver, as far as torch calls them. Everything is synchronous.
+ *
+ * This library is preloaded, so its functions hide libcudart's. A call that is missing here reaches the real
+ * runtime, which finds no driver and returns an error.
+ */
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "machine.h"
+
+/* Defines a call that ignores its arguments, whatever the header says that they are. */
+#define ANSWER(name, value)                 \
+    int answer_##name(void) __asm__(#name); \
+    int answer_##name(void) { return value; }
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+/* Errors */
+
+static __thread cudaError_t pending;
+static cudaError_t fail(cudaError_t error) { return pending = error; }
+cudaError_t cudaPeekAtLastError(void) { return pending; }
+
+cudaError_t cudaGetLastError(void) {
+    cudaError_t error = pending;
+    pending = cudaSuccess;
+    return error;
+}
+
+/* kernels.py stands in for the kernels. One that it has missed must not seem to have run. */
+ANSWER(cudaLaunchKernel, fail(cudaErrorNotSupported))
+ANSWER(cudaLaunchKernelExC, fail(cudaErrorNotSupported))
+
+/* Devices, as this process numbers them */
+
+static int card_of[MAX_CARDS], has_context[MAX_CARDS], devices;
+static __thread int selected;
+
+static int card_named(const char *entry) {
+    char uuid[41], *end;
+    for (int card = 0; card < card_count(); card++) {
+        card_uuid(card, uuid);
+        if (strlen(entry) > 4 && !strncmp(entry, uuid, strlen(entry))) return card;
+        if (strtol(entry, &end, 10) == card && end > entry) return card;
+    }
+    return -1;
+}
+
+static void read_visible_devices(void) {
+    char *list = strdupa(getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3,4,5,6,7");
+    while (list && devices < MAX_CARDS && (card_of[devices] = card_named(strsep(&list, ","))) >= 0) devices++;
+}
+
+static int device_count(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_visible_devices);
+    return devices;
+}
+
+/* A context is opened by the first call that needs one, and takes some of the GPU for good. */
+static cudaError_t open_context(void) {
+    if (!device_count()) return fail(cudaErrorNoDevice);
+    pthread_mutex_lock(&mutex);
+    if (!has_context[selected])
+        has_context[selected] = card_take(card_of[selected], atoll(getenv("SIMULATED_CONTEXT_BYTES")));
+    pthread_mutex_unlock(&mutex);
+    return has_context[selected] ? cudaSuccess : fail(cudaErrorMemoryAllocation);
+}
+
+cudaError_t cudaGetDeviceCount(int *count) { return (*count = device_count()) ? cudaSuccess : fail(cudaErrorNoDevice); }
+cudaError_t cudaGetDevice(int *device) { return *device = selected, cudaSuccess; }
+cudaError_t cudaDeviceSynchronize(void) { return open_context(); }
+cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaRuntimeGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 0, cudaSuccess; }
+
+cudaError_t cudaSetDevice(int device) {
+    if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
+    selected = device;
+    return open_context();
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
+    *value = attribute == cudaDevAttrCanMapHostMemory || attribute == cudaDevAttrUnifiedAddressing;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
+    if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
+    memset(properties, 0, sizeof *properties);
+    strcpy(properties->name, "GPU simulator");
+    properties->uuid.bytes[0] = card_of[device] + 1;
+    properties->pciBusID = card_of[device];
+    properties->totalGlobalMem = card_size();
+    properties->major = 9;
+    properties->multiProcessorCount = properties->canMapHostMemory = properties->unifiedAddressing = 1;
+    properties->warpSize = 32;
+    properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
+    return cudaSuccess;
+}
+
+/* Memory */
+
+enum { HOST = -1 };
+static struct mapping {
+    char *start;
+    size_t bytes;
+    int device;
+    struct mapping *next;
+} *mappings;
+
+static void *remember(void *start, size_t bytes, int device) {
+    if (start == MAP_FAILED) perror("the GPU simulator's memory"), abort();
+    madvise(start, bytes, MADV_DONTFORK);
+    struct mapping *added = malloc(sizeof *added);
+    pthread_mutex_lock(&mutex);
+    *added = (struct mapping){start, bytes, device, mappings};
+    mappings = added;
+    pthread_mutex_unlock(&mutex);
+    return start;
+}
+
+/* The link that points at the mapping around `address`, or else the null link at the end. */
+static struct mapping **link_to(const void *address) {
+    struct mapping **link = &mappings;
+    while (*link && (size_t)((char *)address - (*link)->start) >= (*link)->bytes) link = &(*link)->next;
+    return link;
+}
+
+static cudaError_t unmap(void *start, int on_host) {
+    if (!start) return open_context();
+    pthread_mutex_lock(&mutex);
+    struct mapping **link = link_to(start), *found = *link;
+    int is_valid = found && found->start == start && (found->device == HOST) == on_host;
+    if (is_valid) *link = found->next;
+    pthread_mutex_unlock(&mutex);
+    if (!is_valid) return fail(cudaErrorInvalidValue);
+    munmap(start, found->bytes);
+    if (!on_host) card_give_back(card_of[found->device], found->bytes);
+    free(found);
+    return cudaSuccess;
+}
+
+/* The pages of a file are neither anonymous nor shared memory, so they do not count as the job's RAM. */
+cudaError_t cudaMalloc(void **start, size_t bytes) {
+    *start = NULL;
+    if (open_context() || !bytes) return pending;
+    if (!card_take(card_of[selected], bytes)) return fail(cudaErrorMemoryAllocation);
+    int file = open(getenv("SIMULATED_GPU_FOLDER"), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    void *mapped = ftruncate(file, bytes) ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    *start = remember(mapped, bytes, selected);
+    close(file);
+    return cudaSuccess;
+}
+
+/* Page-locked memory is resident from the start. */
+cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned flags) {
+    *start = NULL;
+    if (open_context() || !bytes) return pending;
+    void *mapped = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (mapped == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
+    *start = remember(mapped, bytes, HOST);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *start) { return unmap(start, 0); }
+cudaError_t cudaFreeHost(void *start) { return unmap(start, 1); }
+cudaError_t cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) { return *on_device = on_host, cudaSuccess; }
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
+    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
+    pthread_mutex_lock(&mutex);
+    struct mapping *found = *link_to(address);
+    if (found) {
+        attributes->type = found->device == HOST ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+        attributes->device = found->device == HOST ? selected : found->device;
+        attributes->devicePointer = (void *)address;
+    }
+    pthread_mutex_unlock(&mutex);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    if (open_context()) return pending;
+    *free_bytes = card_free(card_of[selected]);
+    *total_bytes = card_size();
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind) {
+    memmove(target, source, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind, cudaStream_t stream) {
+    return cudaMemcpy(target, source, bytes, kind);
+}
+
+cudaError_t cudaMemsetAsync(void *target, int value, size_t bytes, cudaStream_t stream) {
+    memset(target, value, bytes);
+    return cudaSuccess;
+}
+
+/* Streams and events, which only need to differ from each other */
+
+static void *new_handle(void) {
+    static size_t last = 0x1000;
+    return (void *)__atomic_add_fetch(&last, 0x100, __ATOMIC_RELAXED);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return *stream = new_handle(), open_context(); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return *event = new_handle(), open_context(); }
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) { return *milliseconds = 0, cudaSuccess; }
+cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) { return *lowest = 0, *highest = -3, cudaSuccess; }
+ANSWER(cudaEventDestroy, cudaSuccess)
+ANSWER(cudaEventQuery, cudaSuccess)
+ANSWER(cudaEventRecord, cudaSuccess)
+ANSWER(cudaEventRecordWithFlags, cudaSuccess)
+ANSWER(cudaEventSynchronize, cudaSuccess)
+ANSWER(cudaStreamDestroy, cudaSuccess)
+ANSWER(cudaStreamQuery, cudaSuccess)
+ANSWER(cudaStreamSynchronize, cudaSuccess)
+ANSWER(cudaStreamWaitEvent, cudaSuccess)
+ANSWER(cudaThreadExchangeStreamCaptureMode, cudaSuccess)
+
+/* No graph is ever captured. */
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    *status = cudaStreamCaptureStatusNone;
+    return open_context();
+}
+int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) __asm__("cudaStreamGetCaptureInfo");
+int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return cudaStreamIsCapturing(stream, status); }
+
+/* The driver */
+
+ANSWER(cuInit, cudaSuccess)
+ANSWER(cuCtxSetCurrent, cudaSuccess)
+ANSWER(unsupported_driver_call, cudaErrorNotSupported)
+int cuDeviceGetCount(int *count) { return *count = device_count(), cudaSuccess; }
+int cuCtxGetCurrent(void **context) { return *context = has_context[selected] ? &has_context[selected] : NULL, cudaSuccess; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = has_context[device], cudaSuccess; }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *status) {
+    if (!(*function = dlsym(RTLD_DEFAULT, name))) *function = answer_unsupported_driver_call;
+    if (status) *status = cudaDriverEntryPointSuccess;
+    return cudaSuccess;
+}
