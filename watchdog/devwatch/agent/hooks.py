@@ -141,9 +141,8 @@ class Interrupt:
         if self._call is None:
             self._call = _PendingCall(_unseen_by_compiler(self._callback))
             _leave_uncompiled(_PendingCall.__bool__, callees_too=True)
-            api.Py_IncRef(
-                ctypes.py_object(self._call)
-            )  # never freed: the interpreter's queue holds no reference
+            # Never freed, since the interpreter's queue holds no reference.
+            api.Py_IncRef(ctypes.py_object(self._call))
         if not self._call.is_queued:
             self._call.is_queued = True
             if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self._call)):

@@ -121,7 +121,8 @@ class Executor:
         decision = self._calls[request].decision
         assert decision
         reading = decision.reading
-        peers = self._peers if job.peer_shares.get(reading.pool) else None  # with none, no time goes on a lock
+        # A job that is alone in its pool spends no time on the lock.
+        peers = self._peers if job.peer_shares.get(reading.pool) else None
         if peers and not await peers.lock(reading, urgent=command.urgent):
             return m.Confirmed(request, None, is_locked=True)
         began = time.monotonic()

@@ -83,10 +83,8 @@ class Checkpointer:
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
         self._last_fault = ""
-        self._surveyed: tuple[object, int] = (
-            None,
-            0,
-        )  # the training, and how many optimizers, that `state_bytes` takes into account
+        # The training, and how many optimizers, that `state_bytes` takes into account.
+        self._surveyed: tuple[object, int] = None, 0
         self._distributed = False
         self._needs_all_ranks = False
         self._signals = Signals(self._on_sigterm)
@@ -312,7 +310,8 @@ class Checkpointer:
         # While steps keep coming, a boundary is near. In an emergency, a job that has left off gets no more time.
         idle = time.monotonic() - self.stepped_at
         impatient = any(
-            idle >= request.patience and (request.waited >= request.patience or request.patience < URGENT_SECONDS)
+            idle >= request.patience
+            and (request.waited >= request.patience or request.patience < URGENT_SECONDS)
             for request in list(self._requests)
         )
         return not self._needs_all_ranks and (impatient or self._is_late())
