@@ -83,10 +83,8 @@ class Checkpointer:
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
         self._last_fault = ""
-        self._surveyed: tuple[object, int] = (
-            None,
-            0,
-        )  # the training, and how many optimizers, that `state_bytes` takes into account
+        # The training, and how many optimizers, that `state_bytes` takes into account.
+        self._surveyed: tuple[object, int] = None, 0
         self._distributed = False
         self._needs_all_ranks = False
         self._signals = Signals(self._on_sigterm)
