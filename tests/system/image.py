@@ -18,6 +18,7 @@ from tests.support import REPOSITORY, write
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs"}
 PACKAGES = (
     "systemd,systemd-sysv,dbus,libpam-systemd,udev,kmod,procps,linux-image-amd64,python3-venv,earlyoom,nohang"
+    ",slurmctld,slurmd,slurm-client,munge"
 )
 ENVIRONMENTS = {
     "/opt/devwatch": tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"],
@@ -100,7 +101,7 @@ def _build(root, image):
     write(root / "etc/systemd/system/servant.service", SERVANT_UNIT)
     write(root / "etc/fstab", "/dev/vda / ext4 rw 0 0\n")
     for link in (root / "etc/systemd/system").glob("*.wants/*"):
-        if link.name.startswith(("earlyoom", "nohang")) or link.suffix == ".timer":
+        if link.name.startswith(("earlyoom", "nohang", "slurm", "munge")) or link.suffix == ".timer":
             link.unlink()
     (root / "etc/systemd/system/multi-user.target.wants/servant.service").symlink_to("../servant.service")
     image.mkdir()
