@@ -49,3 +49,19 @@ def job(supervisor, start, tmp_path):
     yield job
     for process in forked:
         process.end()
+
+
+@pytest.fixture
+def interrupted(job, new_supervisor, tmp_path):
+    def interrupted(script, loop, how, place):
+        """The final weights, the step that was resumed from, and all that was said about it."""
+        supervisor = new_supervisor()
+        (tmp_path / "interrupt").write_text(f"{how} {place}")
+        assert job(script, loop, under=supervisor, save_on_sigterm=True).wait() != 0
+        again = job(script, loop, under=supervisor)
+        assert again.wait() == 0, again.stderr
+        resumed, warnings = supervisor.events("checkpoint_resumed"), supervisor.events("checkpoint_warning")
+        said = [event["missing"] for event in resumed] + [event["detail"] for event in warnings]
+        return again.stdout, [event["step"] for event in resumed], " ".join(filter(None, said))
+
+    return interrupted

@@ -22,32 +22,16 @@ EXACT = [
 TOLD = {"epochs_from_the_start": "does not use the step", "shuffled_epochs": "the first batch after resuming"}
 
 
-@pytest.fixture
-def interrupted(job, new_supervisor, tmp_path):
-    def interrupted(loop, how, place):
-        """The final weights, the step that was resumed from, and all that was said about it."""
-        supervisor = new_supervisor()
-        (tmp_path / "interrupt").write_text(f"{how} {place}")
-        assert job("research.py", loop, under=supervisor, save_on_sigterm=True).wait() != 0
-        again = job("research.py", loop, under=supervisor)
-        assert again.wait() == 0, again.stderr
-        resumed, warnings = supervisor.events("checkpoint_resumed"), supervisor.events("checkpoint_warning")
-        said = [event["missing"] for event in resumed] + [event["detail"] for event in warnings]
-        return again.stdout, [event["step"] for event in resumed], " ".join(filter(None, said))
-
-    return interrupted
-
-
 @pytest.mark.parametrize("loop", [*EXACT, *TOLD])
 def test_no_loop_is_wrong_in_silence(loop, job, interrupted):
     assert (unbroken := job("research.py", loop)).wait() == 0, unbroken.stderr
     crash, *sigterms = random.Random(loop).sample(range(14, 42), 4)
     for place in sigterms:
-        weights, steps, said = interrupted(loop, "sigterm", place)
+        weights, steps, said = interrupted("research.py", loop, "sigterm", place)
         assert len(steps) == 1, (place, said)
         assert weights == unbroken.stdout or (loop in TOLD and TOLD[loop] in said), (place, steps, said)
         assert loop in TOLD or not said or loop in ("k_fold", "sweep")
-    weights, _, said = interrupted(loop, "crash", crash)
+    weights, _, said = interrupted("research.py", loop, "crash", crash)
     assert weights == unbroken.stdout or "the job crashed" in said
 
 

@@ -6,6 +6,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # importing typing would slow the start of every job
 if TYPE_CHECKING:
+    from devwatch.agent.checkpoint.resumable import resumable
     from devwatch.agent.checkpoint.resuming import resume, resume_path
     from devwatch.agent.runtime import attach, on_pressure, safe_point
     from devwatch.api.detection import detect
@@ -18,6 +19,7 @@ __all__ = [
     "empty_cache",
     "free_memory",
     "on_pressure",
+    "resumable",
     "resume",
     "resume_path",
     "safe_point",
@@ -30,6 +32,7 @@ _HOMES = {
     "empty_cache": "api.memory",
     "free_memory": "api.memory",
     "on_pressure": "agent.runtime",
+    "resumable": "agent.checkpoint.resumable",
     "resume": "agent.checkpoint.resuming",
     "resume_path": "agent.checkpoint.resuming",
     "safe_point": "agent.runtime",

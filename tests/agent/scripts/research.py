@@ -1,15 +1,11 @@
-"""`research.py NAME`: loops as researchers write them, each with `devwatch.resume`. Prints the final weights.
-
-A file named `interrupt` holds `sigterm N` or `crash N`, which happens at the Nth call of `place`, once.
-"""
+"""`research.py NAME`: loops as researchers write them, each with `devwatch.resume`. Prints the final weights."""
 
 import copy
 import itertools
-import signal
 import sys
-from pathlib import Path
 
 import torch
+from interrupting import place
 from parts import batch, fingerprint, network, seed
 from torch import nn, optim
 from torch.utils.data import DataLoader
@@ -17,16 +13,6 @@ from torch.utils.data import DataLoader
 import devwatch
 
 STEPS, EPOCH = 24, 4
-places, order = itertools.count(1), Path("interrupt")
-how, where = order.read_text().split() if order.exists() else ("", 0)
-order.unlink(missing_ok=True)
-
-
-def place():
-    if next(places) == int(where):
-        if how == "crash":
-            raise MemoryError
-        signal.raise_signal(signal.SIGTERM)
 
 
 def update(optimizer, loss):

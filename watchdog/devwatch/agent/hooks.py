@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import sys
@@ -51,6 +50,19 @@ def call_after(owner: type, method: str, callback: Callable[[Any], None]) -> Non
         return result
 
     _leave_uncompiled(wrapper, callees_too=False)
+    setattr(owner, method, wrapper)
+
+
+def wrap(owner: type, method: str, around: Callable[..., Any]) -> None:
+    """Has `around(original, self, ...)` called in place of the method."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options)
+
+    _leave_uncompiled(wrapper, callees_too=False)
+    _leave_uncompiled(around, callees_too=False)
     setattr(owner, method, wrapper)
 
 
@@ -160,35 +172,6 @@ class _PendingCall:
         finally:
             self.is_queued = False
         return False
-
-
-fetch_watchers: dict[object, Callable[[bool], None]] = {}  # told before a fetch (False) and after it (True)
-
-
-def hook_loaders(on_pass_end: Callable[[], None]) -> None:
-    iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
-    original = iterator.__next__
-
-    def tell(fetched: bool) -> None:
-        for watcher in list(fetch_watchers.values()):
-            with contextlib.suppress(Exception):  # a fault of ours never reaches the job
-                watcher(fetched)
-
-    @functools.wraps(original)
-    def fetch(self: Any) -> Any:
-        if fetch_watchers:
-            tell(False)
-        try:
-            batch = original(self)
-        except StopIteration:
-            on_pass_end()
-            raise
-        if fetch_watchers:
-            tell(True)
-        return batch
-
-    _leave_uncompiled(fetch, callees_too=False)
-    iterator.__next__ = fetch
 
 
 class GraphSteps:

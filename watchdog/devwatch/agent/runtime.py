@@ -16,19 +16,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from devwatch import protocol
-from devwatch.agent import caches, devices, tracking
+from devwatch.agent import caches, devices, frameworks, tracking
 from devwatch.agent.checkpoint import folders, owners, script
 from devwatch.agent.checkpoint.checkpointer import Checkpointer, Phase
 from devwatch.agent.hooks import (
     ForwardWatch,
     GraphSteps,
     can_watch_forward,
-    hook_loaders,
     hook_optimizers,
     hook_spawned_ranks,
 )
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import TICK_SECONDS, Link
+from devwatch.agent.loaders import passes
 from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
@@ -170,6 +170,10 @@ def attach() -> None:
                 tracking.note_variables()
 
 
+def is_attached() -> bool:
+    return _agent is not None
+
+
 def safe_point() -> None:
     """Marks a place where devwatch may do its work on this thread. Nearly free when there is none."""
     if not (_torch_is_ready and sys.modules["torch"].compiler.is_compiling()) and _agent is not None:
@@ -201,7 +205,8 @@ def _hook_torch() -> None:
     _torch_is_ready = True
     tracking.install()
     hook_spawned_ranks(_on_rank_error)
-    hook_loaders(steps.end_pass)
+    passes.install()
+    frameworks.install(_checkpoint_for_framework)
     _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
     if not can_watch_forward():
         emit(
@@ -209,6 +214,12 @@ def _hook_torch() -> None:
             "warning",
             detail="this torch hides forward passes, so fewer saves are exact",
         )
+
+
+def _checkpoint_for_framework(settings: object, given_step: Callable[[], int]) -> Any:
+    from devwatch.agent.checkpoint import resuming  # which imports this module
+
+    return resuming.for_framework(settings, given_step)
 
 
 def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:

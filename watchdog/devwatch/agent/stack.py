@@ -65,7 +65,12 @@ def is_same_iteration(earlier: CallSite, now: CallSite) -> bool:
 
 def loops_around(site: CallSite) -> list[tuple[CodeType, int]]:
     """Outermost first."""
-    return [(code, start) for code, at in site for start, end in _loops_in(code) if start <= at <= end]
+    return [(code, start) for code, at in site for start, end in loops_in(code) if start <= at <= end]
+
+
+def is_iterating(frame: FrameType) -> bool:
+    """Whether a `for` statement in this frame is asking for its next item."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 
 def discards_result(frame: FrameType) -> bool:
@@ -87,7 +92,7 @@ def _reads(code: CodeType, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+def loops_in(code: CodeType) -> list[tuple[int, int]]:
     """A loop runs from the target of a backward jump to the last such jump."""
     jumps = [step for step in dis.get_instructions(code) if step.opcode in (*dis.hasjrel, *dis.hasjabs)]
     return sorted({jump.argval: jump.offset for jump in jumps if jump.argval < jump.offset}.items())

@@ -12,7 +12,7 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -80,6 +80,10 @@ class Steps:
     def optimizers(self) -> list[Any]:
         """Those that have stepped and still exist, in turn."""
         return list(self._turns)
+
+    def loops(self) -> list[tuple[CodeType, int]]:
+        """Those around the step's first optimizer call, outermost first."""
+        return next((loops_around(turn.site) for turn in self._turns.values() if not turn.is_inner), [])
 
     def enter(self) -> bool:
         """Notes the start of an optimizer's call, and says whether it is the outermost."""

@@ -382,7 +382,9 @@ def _reported(state: JobState, event: m.Reported, _now: float) -> Step:
     progress, number = state.progress, event.fields.get("step")
     if event.event == "job_error":
         return state._replace(ran_out_of_memory=True), []
-    if event.event == "checkpoint_saved" and event.fields.get("bytes"):  # else the script saved by itself
+    if event.event == "framework_checkpoint_saved":
+        progress = progress._replace(saved_step=number)
+    elif event.event == "checkpoint_saved" and event.fields.get("bytes"):  # else the script saved by itself
         progress = progress._replace(saved_step=number)
         if event.fields.get("resumed") is False:  # a later training, such as the next fold, counts from 0
             progress = progress._replace(resumed_step=None)
@@ -391,7 +393,7 @@ def _reported(state: JobState, event: m.Reported, _now: float) -> Step:
     elif event.event == "training" and progress.expects_resume:
         detail = (
             f"the restarted job is training without devwatch's checkpoint of step {progress.saved_step}; "
-            "unless it resumes from files of its own, add devwatch.resume()"
+            "unless it resumes from files of its own, wrap its loop in devwatch.resumable()"
         )
         announce = m.Announce("checkpoint_not_resumed", {"step": progress.saved_step, "detail": detail})
         return state._replace(progress=progress._replace(expects_resume=False)), [announce]

@@ -27,6 +27,7 @@ from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
 PENDING_MESSAGES_SECONDS = 0.5
+_REPORTED = ("checkpoint_saved", "framework_checkpoint_saved", "checkpoint_resumed", "job_error")
 _NO_AGENT_HINT = "it starts when Python imports torch, unless -I, -E or -S is given, or at devwatch.attach()"
 _LOST_AGENT = (
     "the job replaced PYTHONPATH, so process {} has no agent and cannot be saved; "
@@ -146,9 +147,7 @@ class Wrapper:
             suspect = pid
 
     def _report(self, event: Event) -> None:
-        if event.name in ("checkpoint_saved", "checkpoint_resumed", "job_error") and (
-            job := self._registry.job
-        ):
+        if event.name in _REPORTED and (job := self._registry.job):
             self._supervisor.executor.post(job, m.Reported(event.name, event.fields))
 
     def _report_training(self) -> None:

@@ -17,7 +17,8 @@ from devwatch.agent.checkpoint.ranks import Group
 from devwatch.agent.checkpoint.samples import input_digest
 from devwatch.agent.checkpoint.saving import SavePoint
 from devwatch.agent.frameworks import frameworks_in
-from devwatch.agent.hooks import ForwardWatch, ReceiveWatch, fetch_watchers, starts_training_pass
+from devwatch.agent.hooks import ForwardWatch, ReceiveWatch, starts_training_pass
+from devwatch.agent.loaders.passes import tracker
 from devwatch.agent.stack import call_site, has_borrowed_weights, is_same_iteration, stack
 from devwatch.agent.steps import steps
 
@@ -44,7 +45,7 @@ class Boundary:
         self._told_by_framework = bool(framework and framework.call_after_batch(lambda: guard(self.reach)))
         if not self._told_by_framework:
             self._forward.switch(on=True)
-            fetch_watchers[self] = self._at_fetch
+            tracker.watchers[self] = self._at_fetch
             if group.size > 1 and not framework:  # or a stage would wait for one that is already saving
                 self._receive = ReceiveWatch(lambda: guard(self._before_receive))
 
@@ -64,7 +65,7 @@ class Boundary:
 
     def cancel(self) -> None:
         self._forward.switch(on=False)
-        fetch_watchers.pop(self, None)
+        tracker.watchers.pop(self, None)
         if self._receive:
             self._receive.close()
 

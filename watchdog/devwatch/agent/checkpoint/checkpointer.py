@@ -340,7 +340,7 @@ class Checkpointer:
 
 def _is_step_whole() -> bool:
     """The first step shows which optimizers to expect. So does `resume`, if one of them is slow to begin."""
-    named = TrainingState.of(found for reference in script.resumed if (found := reference()) is not None)
+    named = TrainingState.of(script.named_objects())
     awaited = steps.taken <= RETIRED_AFTER_STEPS and not all(map(steps.knows, named.optimizers))
     return steps.taken > 1 and steps.all_have_stepped() and not (awaited or steps.was_inner_call())
 

@@ -23,6 +23,7 @@ from devwatch.agent import tracking
 from devwatch.agent.checkpoint import folders, script
 from devwatch.agent.checkpoint.ranks import current_world
 from devwatch.agent.checkpoint.state import TrainingState, parameters_of
+from devwatch.agent.loaders.passes import tracker
 from devwatch.agent.steps import steps
 from devwatch.protocol import TRAININGS_FOLDER, TRY_VARIABLE
 
@@ -81,11 +82,11 @@ def agree(owner: Owner, *, resumed: bool) -> None:
     _training.owner, _training.has_resumed = owner, resumed
 
 
-def begin_at_resume(optimizers: list[Any]) -> bool:
+def begin_at_resume(optimizers: list[Any], settings: object = None) -> bool:
     """False if it only repeats the last call: nothing has been trained or made to be trained since."""
     if _training and not _training.has_stepped and all(o in _training.optimizers for o in _live_optimizers()):
         return False
-    _begin(optimizers)
+    _begin(optimizers, settings)
     return True
 
 
@@ -159,12 +160,12 @@ def _live_optimizers() -> set[Any]:
     return set(TrainingState.of(tracking.alive()).optimizers)
 
 
-def _begin(optimizers: Iterable[Any]) -> None:
+def _begin(optimizers: Iterable[Any], settings: object = None) -> None:
     global _training, _begun
     if _training and _training.claim:
         _training.claim.close()
     world = current_world()
-    settings = [
+    settings = settings or [
         {name: value for name, value in optimizer.defaults.items() if isinstance(value, float)}
         for optimizer in list(optimizers)[:1]
     ]
@@ -180,6 +181,7 @@ def _begin(optimizers: Iterable[Any]) -> None:
     script.resumed.clear()
     folders.lineage.clear()
     steps.begin_training()
+    tracker.begin_training()
     if os.environ.get("DEVWATCH_RUN_DIR") and not (world and world.rank):
         with contextlib.suppress(OSError):  # then no checkpoint can be written either
             _training.claim = _claim(owner)

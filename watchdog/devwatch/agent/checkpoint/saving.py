@@ -11,16 +11,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from devwatch.agent.checkpoint import files, folders, owners, randomness, script
+from devwatch.agent import source
+from devwatch.agent.checkpoint import files, folders, owners, place, randomness, script
 from devwatch.agent.checkpoint.contents import FORMAT, Contents
 from devwatch.agent.checkpoint.ranks import PATIENCE_SECONDS, Group
 from devwatch.agent.checkpoint.state import find_state
-from devwatch.agent.frameworks import Framework
+from devwatch.agent.frameworks import FILE_NAMES, Framework
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError, describe
 from devwatch.model import Emit, Result
 
 _NOTES_SHOWN = 20
+_NO_WEIGHTS: dict[str, Any] = {"models": [], "optimizers": [], "loose_parameters": []}
 
 
 @dataclass
@@ -67,7 +69,8 @@ class Save:
             result = Result("failed", str(error) if isinstance(error, UserError) else describe(error))
         else:
             result = Result("done", str(folder / folders.MAIN_FILE))
-            self._save_framework(folder)
+            if self._layout != "replicated":  # there its save may need memory that ours does not
+                self._save_framework(folder)
         finally:
             if collecting:
                 gc.enable()
@@ -88,8 +91,12 @@ class Save:
         group.all_gather(lambda: self._check(draft))
         notes = group.all_gather(lambda: self._write_share(draft))
         missing = list(dict.fromkeys(note for of_rank in notes for note in of_rank))
-        path, size = group.all_gather(lambda: self._finish(draft, missing) if group.rank == 0 else ("", 0))[0]
-        folder = Path(path)
+        framework = self._point.framework
+        if framework and framework.file_name and self._layout == "replicated":
+            folder = self._finish_after_framework(draft, missing)
+        else:
+            folder = self._on_rank_0(lambda: self._publish(draft, self._main_file(missing)))
+        size = sum(path.stat().st_size for path in folder.rglob("*") if self._is_ours(folder, path))
         if self._announces:
             self._announce(str(folder / folders.MAIN_FILE), size, missing)
             if folder.parent != folders.home():
@@ -103,6 +110,8 @@ class Save:
         self._training = training = find_state()
         if not (training.models or training.optimizers) or not owners.has_stepped():
             raise UserError("the job has taken no optimizer step")
+        if place.is_seeking():
+            raise UserError("the job is still finding its place in the checkpoint that it resumed from")
         if training.hidden_by:
             raise UserError(f"{training.hidden_by} hides its state; save it with devwatch.on_pressure")
         if self._point.alone and (training.sharded or not training.replicated):
@@ -134,6 +143,7 @@ class Save:
             "rng_at_fetch": point.rng_at_fetch,
             "inputs": point.inputs,
             "training_mode": point.training_mode,
+            "place": place.describe(at_boundary=not point.flaws),
         }
         if self._layout == "sharded":
             from devwatch.agent.checkpoint import shards
@@ -165,27 +175,45 @@ class Save:
             flaws.append("the other ranks' random states")
         return flaws
 
-    def _finish(self, draft: Path, missing: list[str]) -> tuple[str, int]:
+    def _main_file(self, missing: list[str]) -> dict[str, Any]:
         header = {"format": FORMAT, "step": self._step, "exact": not missing, "missing": missing}
         header |= {"torn": self._point.torn or self._point.swapped, "owner": owners.current()}
         header |= {"named": bool(script.resumed), "weights_only": not self._training.optimizers}
-        placement: dict[str, Any] = {
-            "layout": self._layout,
-            "world_size": self._group.size,
-            "models": [],
-            "optimizers": [],
-        }
-        files.write(header | placement | self._state, draft / folders.MAIN_FILE, self._group.add_written)
-        size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
-        return str(folders.publish(draft, self._step, folders.quality(header))), size
+        return header | {"layout": self._layout, "world_size": self._group.size} | _NO_WEIGHTS | self._state
+
+    def _on_rank_0(self, work: Callable[[], Path]) -> Path:
+        return Path(self._group.all_gather(lambda: str(work()) if self._group.rank == 0 else "")[0])
+
+    def _publish(self, draft: Path, contents: dict[str, Any]) -> Path:
+        files.write(contents, draft / folders.MAIN_FILE, self._group.add_written)
+        return folders.publish(draft, self._step, folders.quality(contents))
+
+    def _finish_after_framework(self, draft: Path, missing: list[str]) -> Path:
+        """Its save is the one that gets resumed, and may be far smaller: an adapter without its frozen base."""
+        contents = self._main_file(missing)
+        folder = self._on_rank_0(
+            lambda: self._publish(draft, contents | _NO_WEIGHTS | {"framework_only": True})
+        )
+        self._save_framework(folder)
+
+        def add_weights() -> Path:
+            draft.mkdir(mode=0o700)
+            files.write(contents, draft / folders.MAIN_FILE, self._group.add_written)
+            files.rename_durably(draft / folders.MAIN_FILE, folder / folders.MAIN_FILE)
+            return folder
+
+        return self._on_rank_0(add_weights)
+
+    def _is_ours(self, folder: Path, path: Path) -> bool:
+        return path.is_file() and path.relative_to(folder).parts[0] not in FILE_NAMES
 
     def _save_framework(self, folder: Path) -> None:
         """After ours is safe, because theirs may need memory that is not there."""
         framework = self._point.framework
         if framework is None or framework.file_name is None:
             return
-        if self._layout != "replicated" or self._point.alone or self._point.torn or self._point.swapped:
-            self._warn(f"{framework.name} made no save of its own: it needs all ranks and whole weights")
+        if self._point.torn or self._point.swapped:
+            self._warn(f"{framework.name} made no save of its own: it needs the weights of a whole step")
             return
         self.total_bytes *= 2
         path = self._quietly(f"{framework.name}'s own save", lambda: framework.save(folder, self._group))
@@ -218,9 +246,18 @@ class Save:
             exact=not missing,
             bytes=size,
             resumed=owners.has_resumed(),
+            **self._how_to_resume(),
             seconds=round(time.monotonic() - self._started, 3),
             missing="; ".join(missing)[:4000],
         )
+
+    def _how_to_resume(self) -> dict[str, Any]:
+        """Whether a restart would load it, or else which loop needs `resumable`."""
+        framework = self._point.framework
+        if script.resumed or (framework and framework.file_name):
+            return {"resumable": True}
+        loops = steps.loops()
+        return {"resumable": False, "loop": source.line_of(loops[0]) if loops else None}
 
     def _quietly(self, what: str, work: Callable[[], Path | None]) -> Path | None:
         try:

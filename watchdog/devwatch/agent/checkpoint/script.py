@@ -7,3 +7,7 @@ from typing import Any
 
 resumed: list[Callable[[], Any]] = []  # weak references to what was passed to `resume`, in order
 callbacks: list[Callable[[], object]] = []
+
+
+def named_objects() -> list[Any]:
+    return [found for reference in resumed if (found := reference()) is not None]

@@ -72,11 +72,11 @@ class TrainingState:
         return {index: p for index, p in enumerate(parameters_of(optimizer)) if id(p) not in held}
 
 
-def find_state() -> TrainingState:
-    """What was passed to `resume`, in that order, and then whatever else is alive."""
-    named = TrainingState.of(found for reference in script.resumed if (found := reference()) is not None)
+def find_state(named: TrainingState | None = None, optimizers: list[Any] | None = None) -> TrainingState:
+    """What was passed to `resume`, in that order, then the optimizers that have stepped, and what goes with them."""
+    named = named or TrainingState.of(script.named_objects())
     alive = TrainingState.of(tracking.alive())
-    optimizers = _distinct([*named.optimizers, *steps.optimizers()])
+    optimizers = _distinct([*named.optimizers, *(optimizers or steps.optimizers())])
     trained = [id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)]
     synchronized = {id(p) for m in alive.models if is_a(m, "DistributedDataParallel") for p in m.parameters()}
     return TrainingState(

@@ -5,19 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import FrameType
 
-from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.base import FindCheckpoint, Framework
 from devwatch.agent.frameworks.deepspeed import DeepSpeed
 from devwatch.agent.frameworks.hugging_face import HuggingFace
 from devwatch.agent.frameworks.lightning import Lightning
 from devwatch.agent.stack import module_of, variables_of
 
-__all__ = ["FILE_NAMES", "HIDING_MODULES", "UNINTERRUPTIBLE", "Framework", "frameworks_in"]
+__all__ = [
+    "FILE_NAMES",
+    "HIDING_MODULES",
+    "READING_AHEAD",
+    "UNINTERRUPTIBLE",
+    "Framework",
+    "frameworks_in",
+    "install",
+]
 
 _ADAPTERS = (HuggingFace, Lightning, DeepSpeed)
 _BY_ENTRY_POINT = {entry: adapter for adapter in _ADAPTERS for entry in adapter.entry_points}
 FILE_NAMES = [adapter.file_name for adapter in _ADAPTERS if adapter.file_name]
 HIDING_MODULES = {"DeepSpeedEngine": "DeepSpeed", "MegatronModule": "Megatron"}  # by class name
+READING_AHEAD = ("accelerate.data_loader",)  # these fetch one batch more than they have given out
 UNINTERRUPTIBLE = ("deepspeed", "megatron")  # packages in which no save may begin
+
+
+def install(find_checkpoint: FindCheckpoint) -> None:
+    for adapter in _ADAPTERS:
+        adapter.install(find_checkpoint)
 
 
 def frameworks_in(frames: Iterable[FrameType]) -> list[Framework]:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devwatch.agent.checkpoint.ranks import Group
+
+if TYPE_CHECKING:
+    from devwatch.agent.checkpoint.loading import Loaded
+
+# Given the training's settings and the step of the script's own checkpoint, it finds the one to go on from.
+FindCheckpoint = Callable[[object, Callable[[], int]], "Loaded | None"]
 
 
 class Framework:
@@ -17,6 +23,10 @@ class Framework:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+
+    @classmethod
+    def install(cls, find_checkpoint: FindCheckpoint) -> None:
+        """Has an unchanged script's training go on from its checkpoint."""
 
     def step(self) -> int:
         """Its own count, which goes on from where it resumed."""
@@ -29,3 +39,8 @@ class Framework:
     def call_after_batch(self, callback: Callable[[], None]) -> bool:
         """Arranges one call at the framework's own step boundary. False if the next forward pass serves."""
         return False
+
+
+def numbers_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells one training from another. Text is left out, since a path often holds the time."""
+    return {str(name): value for name, value in settings.items() if type(value) in (int, float)}

@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
+import sys
 from pathlib import Path
+from typing import Any
 
 from devwatch.agent.checkpoint import files, folders
 from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
-from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.base import FindCheckpoint, Framework
+from devwatch.agent.hooks import wrap
+from devwatch.agent.import_watch import when_imported
+
+_MODULE = "transformers.trainer"
+_SETTINGS = (
+    "learning_rate",
+    "weight_decay",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "seed",
+)
 
 
 class HuggingFace(Framework):
     name = "Trainer"
     file_name: str = "trainer"
-    entry_points = (("transformers.trainer", "train"),)
+    entry_points = ((_MODULE, "train"),)
     _MARK = ".saved-by-devwatch"
+
+    @classmethod
+    def install(cls, find_checkpoint: FindCheckpoint) -> None:
+        def train(
+            original: Any, trainer: Any, resume_from_checkpoint: Any = None, *rest: Any, **options: Any
+        ) -> Any:
+            given, is_trial = resume_from_checkpoint, options.get("trial", next(iter(rest), None)) is not None
+            settings = [
+                type(trainer.model).__name__,
+                {name: getattr(trainer.args, name) for name in _SETTINGS},
+            ]
+            # A search draws other hyperparameters after a restart, so each trial is a training of its own.
+            loaded = find_checkpoint(
+                [settings, is_trial and os.urandom(8).hex()], lambda: _step_of(given, trainer)
+            )
+            if loaded:
+                given = str(loaded.framework_path.resolve())
+                loaded.seek([])  # Trainer skips the batches itself
+                loaded.finish_seeking()
+            return original(trainer, given, *rest, **options)
+
+        when_imported(_MODULE, lambda: wrap(sys.modules[_MODULE].Trainer, "train", train))
 
     def step(self) -> int:
         return int(self.trainer.state.global_step)
@@ -26,7 +63,7 @@ class HuggingFace(Framework):
         if group.all_gather(target.exists)[0]:  # it may be an earlier run's, with other weights
             draft, target = folder / draft.name, folder / self.file_name
         try:
-            group.all_gather(lambda: self._write(draft), SILENT_WORK_SECONDS)
+            group.all_gather(lambda: self._write(draft, alone=group.size == 1), SILENT_WORK_SECONDS)
             group.all_gather(lambda: self._publish(draft, target) if group.rank == 0 else None)
         finally:
             if group.rank == 0:
@@ -35,14 +72,17 @@ class HuggingFace(Framework):
             (folder / self.file_name).symlink_to(target)
         return target
 
-    def _write(self, draft: Path) -> None:
-        trainer = self.trainer
+    def _write(self, draft: Path, *, alone: bool) -> None:
+        trainer, ranks = self.trainer, self.trainer.args.distributed_state
         # In a folder of its own, the save can neither rotate the user's checkpoints away nor be uploaded.
         overrides = {"_get_output_dir": lambda **_: str(draft), "_push_from_checkpoint": lambda *_: None}
         vars(trainer).update(overrides)
         try:
+            if alone and trainer.args.world_size > 1:  # after a crash: it must not wait for the other ranks
+                trainer.args.distributed_state = None
             trainer._save_checkpoint(trainer.model_wrapped, None)
         finally:
+            trainer.args.distributed_state = ranks
             for name in overrides:
                 delattr(trainer, name)
 
@@ -56,3 +96,13 @@ class HuggingFace(Framework):
         for mark in target.parent.glob(f"checkpoint-*/{self._MARK}"):
             if mark.parent.name not in kept and mark.read_text() == str(folders.home()):
                 shutil.rmtree(mark.parent, ignore_errors=True)
+
+
+def _step_of(checkpoint: Any, trainer: Any) -> int:
+    """Of what the script gave as `resume_from_checkpoint`."""
+    if checkpoint is True and Path(trainer.args.output_dir).is_dir():
+        checkpoint = sys.modules[_MODULE].get_last_checkpoint(trainer.args.output_dir)
+    try:
+        return int(json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"])
+    except (TypeError, OSError, ValueError):
+        return 0

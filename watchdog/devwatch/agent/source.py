@@ -1,0 +1,51 @@
+"""What the script's own code says about its training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import linecache
+import re
+from pathlib import Path
+from types import CodeType, FrameType
+
+from devwatch.agent.stack import loops_in, variables_of
+
+_PLAIN_TYPES = (int, float, list, dict, tuple, type(None))
+_NUMBERED_OUTSIDE = re.compile(r"\benumerate\(.*\bresumable\(")
+
+
+def resuming_notes(caller: FrameType) -> list[str]:
+    """What a restart does to the loop that follows this frame's call of `resumable`."""
+    notes = []
+    with contextlib.suppress(Exception):  # another Python's bytecode may differ
+        if names := _carried_variables(caller):
+            notes.append(
+                f"these variables start afresh: {', '.join(names)}; pass them to resumable() in a dict"
+            )
+    if _NUMBERED_OUTSIDE.search(linecache.getline(caller.f_code.co_filename, caller.f_lineno)):
+        notes.append("enumerate() counts from its start again; write resumable(enumerate(...)) instead")
+    return notes
+
+
+def line_of(loop: tuple[CodeType, int]) -> str:
+    """As `file:line`."""
+    code, start = loop
+    line = next(line for first, end, line in code.co_lines() if first <= start < end)
+    return f"{Path(code.co_filename).absolute()}:{line}"
+
+
+def _carried_variables(frame: FrameType) -> list[str]:
+    """Those that have a plain value before the loop, and that the loop reads before it sets them."""
+    start, end = next(loop for loop in loops_in(frame.f_code) if loop[0] > frame.f_lasti)
+    body = [step for step in dis.get_instructions(frame.f_code) if start <= step.offset <= end]
+    first_uses: dict[str, str] = {}
+    stored = set()
+    for step in body:
+        if step.opname.endswith(("_FAST", "_FAST_CHECK", "_FAST_BORROW", "_NAME", "_GLOBAL", "_DEREF")):
+            first_uses.setdefault(step.argval, step.opname)
+            if step.opname.startswith("STORE"):
+                stored.add(step.argval)
+    values = frame.f_globals | variables_of(frame)
+    read_first = (name for name, use in first_uses.items() if use.startswith("LOAD") and name in stored)
+    return [name for name in read_first if name in values and isinstance(values[name], _PLAIN_TYPES)]
