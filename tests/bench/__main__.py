@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, scaling, thrashing
+from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, many_objects, scaling, thrashing
 from tests.support import REPOSITORY
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "start": job_cost.start_delay,
     "step": job_cost.step_overhead,
     "hooks": job_cost.hook_cost,
+    "objects": many_objects.measure,
     "scaling": scaling.measure,
     "crowd": crowd.measure,
     "leak": fastest_leak.measure,
