@@ -77,3 +77,28 @@ def test_a_capture_does_not_show_this_machines_gpus(nvml, tmp_path):
     assert read_devices_once(tmp_path) == []
     sysfs.put(tmp_path / "proc/driver/nvidia", version="590.48.01")  # a host mounted into a container
     assert [gpu.source for gpu in read_devices_once(tmp_path)] == ["cuda:0"]
+
+
+@pytest.mark.parametrize(
+    ("nvml", "lost"),
+    [
+        ("nvmlDeviceGetGraphicsRunningProcesses_v3", {"processes": {11: GiB}}),
+        ("nvmlDeviceGetComputeRunningProcesses_v3", {"processes": None}),
+        ("nvmlDeviceGetName", {"name": None}),
+        ("nvmlDeviceGetMigMode", {}),
+    ],
+    indirect=["nvml"],
+)
+def test_a_call_that_the_driver_lacks_costs_only_its_own_field(nvml, lost):
+    nvml.add(free=GiB, name="A100", processes={11: GiB}, graphics={13: MiB})
+    [gpu] = read()
+    whole = {"free": GiB, "pool": gpu_uuid(0), "name": "A100", "processes": {11: GiB, 13: MiB}}
+    assert {field: getattr(gpu, field) for field in whole} == whole | lost
+
+
+@pytest.mark.parametrize("nvml", ["nvmlDeviceGetMemoryInfo"], indirect=True)
+def test_a_driver_that_lacks_the_memory_call_is_not_taken_for_unified_memory(nvml):
+    nvml.add()
+    [gpu] = read()
+    assert (gpu.free, gpu.shares_host) == (None, False)
+    assert "Function Not Found" in gpu.reason

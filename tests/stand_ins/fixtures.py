@@ -1,6 +1,7 @@
 """Builds each stand-in once, and puts it where every process that a test starts will find it."""
 
 import subprocess
+import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -14,8 +15,8 @@ SOURCES = Path(__file__).parent
 
 @cache
 def _build(source, library, base, *flags):
-    folder = base / f"stand-in-{source}"
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(prefix=f"stand-in-{source}-", dir=base))
+    folder.chmod(0o755)
     subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", folder / library, SOURCES / source], check=True)
     return folder / library
 
@@ -35,8 +36,10 @@ def _install(source, library, request, *flags):
 
 @pytest.fixture
 def nvml(request):
+    """With indirect parametrization, the library lacks the call of that name, as an older driver does."""
+    without = [f"-D{request.param}=renamed"] if hasattr(request, "param") else []
     header = next(file for file in metadata.files("nvidia-nvml-dev") if file.name == "nvml.h")
-    return _install("nvml.c", "libnvidia-ml.so.1", request, f"-I{header.locate().parent}")
+    return _install("nvml.c", "libnvidia-ml.so.1", request, f"-I{header.locate().parent}", *without)
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ _FIXES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "install the driver's utilities",
     pynvml.NVML_ERROR_NO_PERMISSION: "let this user open /dev/nvidia*",
 }
+_Errors = tuple[type[Exception], ...]
+_UNSUPPORTED = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound, pynvml.NVMLError_FunctionNotFound)
 
 
 class Driver:
@@ -30,7 +32,7 @@ class Driver:
 
     def read(self, index: int) -> list[Reading]:
         gpu = _required(pynvml.nvmlDeviceGetHandleByIndex, index)
-        mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, gpu)
+        mig_mode = _extra(pynvml.nvmlDeviceGetMigMode, gpu)
         if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return [self._read(f"cuda:{index}", gpu)]
         # A GPU can be repartitioned at any time and NVML reuses slice handles, so no handle is cached.
@@ -44,7 +46,7 @@ class Driver:
 
     def _read(self, source: str, handle: Any) -> Reading:
         device = _identify(source, handle)
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, absent=(pynvml.NVMLError_NotSupported,))
         if memory is not None and memory.total:
             return replace(device, total=memory.total, free=memory.free, processes=_processes(handle))
         return replace(self._host.shared_with(device), processes=_processes(handle))  # GB10, Jetson
@@ -52,15 +54,13 @@ class Driver:
 
 def _identify(source: str, handle: Any) -> Reading:
     uuid = _optional(pynvml.nvmlDeviceGetUUID, handle) or f"nvidia-{source}"
-    return Reading(source, uuid, name=_optional(pynvml.nvmlDeviceGetName, handle))
+    return Reading(source, uuid, name=_extra(pynvml.nvmlDeviceGetName, handle))
 
 
 def _processes(handle: Any) -> dict[int, int] | None:
-    try:
-        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        listed += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-    except (pynvml.NVMLError, DriverError):
+    if (listed := _extra(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)) is None:
         return None
+    listed += _extra(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
     # Both lists give a process's whole use. None and 0 both mean that the driver cannot tell.
     known = {process.pid: process.usedGpuMemory for process in listed if process.usedGpuMemory}
     return None if listed and not known else known
@@ -73,14 +73,22 @@ def _required(call: Callable[..., Any], *arguments: object) -> Any:
         raise _explained(error) from None
 
 
-def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+def _optional(call: Callable[..., Any], *arguments: object, absent: _Errors = _UNSUPPORTED) -> Any:
     """None if this device or driver does not support the call."""
     try:
         return call(*arguments)
-    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound, pynvml.NVMLError_FunctionNotFound):
+    except absent:
         return None
     except pynvml.NVMLError as error:
         raise _explained(error) from None
+
+
+def _extra(call: Callable[..., Any], handle: Any) -> Any:
+    """For a field that a reading can do without: None, however the call fails."""
+    try:
+        return call(handle)
+    except Exception:  # noqa: BLE001 - what pynvml raises for a call that the driver lacks is no NVMLError
+        return None
 
 
 def _explained(error: Any) -> DriverError:
