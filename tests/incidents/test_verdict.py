@@ -196,6 +196,14 @@ def test_a_device_that_fills_step_by_step_has_a_leak():
     assert "cuda:0" in verdict.summary
 
 
+def test_a_device_that_gave_no_readings_ran_out_for_an_unknown_reason():
+    run = Simulation().run(150, GiB).event("job_error", kind="device_oom", message="CUDA out of memory.")
+    verdict = verdict_on(run.exit(1))
+    assert verdict.kind == "unknown"
+    assert "no readings" in verdict.summary
+    assert "devwatch doctor" in verdict.facts["next"]
+
+
 @pytest.mark.parametrize(("stepping", "kind"), [(True, "spike"), (False, "leak")])
 def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike(stepping, kind):
     run = Simulation().run(4, GiB, gap=0.25, stepping=stepping)

@@ -82,6 +82,8 @@ def _on_device(evidence: Evidence) -> Cause:
     requested = (evidence.failure and evidence.failure.requested) or 0
     if cached and cached >= max(requested, (allocated + cached) * FRAGMENTED_SHARE):
         return Cause("fragmentation")
+    if evidence.reading is None:  # a leak, a neighbour and a job that is too large all end in this error
+        return Cause("unknown")
     own = _own_growth(evidence)
     steps = [evidence.steps_in(entry) for entry in evidence.during(own.rise)] if own.rise else [0]
     is_leak = own.kind in ("leak", "kept_graph") and (own.suspect or steps[-1] - steps[0] > WARM_UP_STEPS)

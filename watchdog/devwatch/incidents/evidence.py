@@ -94,6 +94,11 @@ class Evidence:
         return self.reading_in(self.run_up[-1]) if self.run_up else None
 
     @property
+    def is_device_unread(self) -> bool:
+        """Whether a device ran out while its driver gave no readings."""
+        return self.failure is not None and self.failure.kind == "device_oom" and self.reading is None
+
+    @property
     def job_use(self) -> int | None:
         return self.job_use_in(self.run_up[-1]) if self.run_up else None
 

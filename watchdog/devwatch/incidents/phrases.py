@@ -35,6 +35,7 @@ ADVICE = {
     "outside_kill": "look for a person, a scheduler's time limit or preemption, or a container being stopped",
     "unknown": "read the job's own output, and the logs of the kernel, the scheduler and any other OOM daemon",
     "unseen jump": "look for one large allocation at that moment, or {more_room}",
+    "unread device": "run `devwatch doctor` to see why the GPU cannot be read",
     "unexplained error": "read the job's traceback; `ulimit -v` and strict overcommit also refuse allocations",
 }
 # By a pattern in the cgroup's path: whose limit it is, and how to raise it.

@@ -72,6 +72,8 @@ def _summary(evidence: Evidence, cause: Cause) -> str:
         finding = f"Room was short in {pool}, and no job was shown to be the cause"
     elif evidence.was_oom_killed and cause.kind == "unknown":
         finding = "What filled it came too fast to be seen"
+    elif cause.kind == "unknown" and evidence.is_device_unread:
+        finding = "The GPU ran out, and the cause is unknown: devwatch had no readings of it"
     return " ".join(f"{sentence}." for sentence in (_how_it_ended(evidence, pool), finding) if sentence)
 
 
@@ -197,6 +199,8 @@ def _advice(evidence: Evidence, cause: Cause) -> str:
     key: str = cause.kind
     if cause.kind == "leak" and cause.suspect is None:
         key = "leak with no holder"
+    elif cause.kind == "unknown" and evidence.is_device_unread:
+        key = "unread device"
     elif cause.kind == "unknown" and (evidence.was_oom_killed or evidence.failure):
         key = "unseen jump" if evidence.was_oom_killed else "unexplained error"
     room = phrases.more_room(evidence.reading)
