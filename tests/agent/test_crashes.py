@@ -78,6 +78,36 @@ def test_a_memory_error_is_found_behind_another():
     assert memory_cause(outer) is None
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "Triton Error [CUDA]: out of memory",
+        "NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
+        "NCCL error: unhandled cuda error\nLast error:\nCuda failure 'out of memory'",
+        "level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+    ],
+)
+def test_each_librarys_wording_of_a_full_device_is_known(message):
+    error = RuntimeError(message)
+    assert memory_cause(error) == ("device_oom", error)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Cuda failure 217 'peer access is not supported between these two devices'",
+        "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED",
+        "Triton Error [CUDA]: an illegal memory access was encountered",
+    ],
+)
+def test_their_other_errors_are_not_taken_for_it(message):
+    assert memory_cause(RuntimeError(message)) is None
+
+
 def test_a_rank_of_torchs_spawn_is_saved_too(job, supervisor):
     script = """
         import torch, parts

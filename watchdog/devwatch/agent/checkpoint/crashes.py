@@ -16,7 +16,13 @@ RESERVE_BYTES = 32 << 20
 # torch raises these as plain RuntimeErrors.
 _MESSAGES = {
     "dead_worker": re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
-    "device_oom": re.compile(r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory"),
+    "device_oom": re.compile(
+        r"(CUDA|HIP|XPU|MPS backend)(( driver)? error:)? out of memory"
+        r"|Triton Error \[\w+\]:.* out of memory"
+        r"|(Cuda|CUDA|HIP) failure (2\b|'out of memory')"  # NCCL gives the runtime's error code, or its text
+        r"|_STATUS_(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"  # cuBLAS, cuDNN and their like
+        r"|(CUDA_ERROR_OUT_OF|_ERROR_OUT_OF_DEVICE)_MEMORY"  # NVIDIA's driver, and Intel's runtimes
+    ),
     "memory_error": re.compile(
         r"DefaultCPUAllocator|std::bad_alloc|unable to (allocate shared memory|write to file </torch_|mmap)"
     ),
