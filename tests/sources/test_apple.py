@@ -1,5 +1,6 @@
 """macOS's memory, against a stand-in for its Mach calls."""
 
+import os
 import sys
 
 import pytest
@@ -7,7 +8,9 @@ import pytest
 from devwatch.sources import mach as mach_source
 from devwatch.sources.gpu import apple
 from devwatch.sources.host import Host
+from devwatch.sources.job import TreeMemory
 from devwatch.sources.kernel_files import ROOT
+from tests.support import GiB
 
 pytest_plugins = ["tests.stand_ins.fixtures"]
 
@@ -33,3 +36,10 @@ def test_a_failed_call_is_unknown(mac):
     [gpu] = apple.Driver(ROOT).read(0)
     assert gpu.free is None
     assert "Mach error 5" in gpu.reason
+
+
+def test_a_job_holds_its_footprint_and_not_its_rss(mac):
+    alive, zombie, gone = os.getpid(), 2, 3
+    mac.set(alive, footprint=30 * GiB)
+    mac.set(zombie, footprint=GiB, exited=1)
+    assert TreeMemory().estimate([alive, zombie, gone]) == 30 * GiB

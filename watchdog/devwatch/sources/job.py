@@ -17,9 +17,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
-
-from devwatch.sources import kernel_files
+from devwatch.sources import kernel_files, mach
 from devwatch.sources.kernel_files import read_optional
 from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
@@ -89,12 +87,9 @@ class TreeMemory:
 
 
 def holding_of(pid: int) -> Holding | None:
-    """By RSS. None for a process that is gone or going."""
-    if sys.platform != "linux":
-        try:
-            return Holding(psutil.Process(pid).memory_info().rss, 0)
-        except psutil.Error:
-            return None
+    """By RSS, or on macOS by footprint. None for a process that is gone or going."""
+    if sys.platform == "darwin":
+        return None if (footprint := mach.footprint_of(pid)) is None else Holding(footprint, 0)
     status = read_optional(f"/proc/{pid}/status")
     if holding := _holding_in(status, "RssAnon", "VmSwap", "RssShmem"):
         return holding

@@ -1,4 +1,4 @@
-"""The machine's RAM on macOS, from the Mach kernel's page counts."""
+"""Memory on macOS: the machine's, from the Mach kernel's page counts, and each process's footprint."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,8 @@ LIBRARY = "/usr/lib/libSystem.B.dylib"
 SWAP_VOLUME = "/System/Volumes/VM"
 _HOST_VM_INFO64, _HOST_VM_INFO64_COUNT = 4, 38  # <mach/host_info.h>
 _FREE, _INACTIVE = 0, 2  # their places in struct vm_statistics64
+_RUSAGE_INFO_V0, _RUSAGE_WORDS = 0, 12  # <sys/resource.h>; the words have 64 bits
+_PHYS_FOOTPRINT, _EXIT_TIME = 9, 11  # their places in struct rusage_info_v0
 
 
 def read_host() -> Reading:
@@ -24,6 +26,14 @@ def read_host() -> Reading:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free = (pages[_FREE] + pages[_INACTIVE]) * page_size.value
     return Reading("host", "host", total, free, reclaimable=_room_for_swap())
+
+
+def footprint_of(pid: int) -> int | None:
+    """Unlike RSS it counts compressed and GPU memory. None if the process has ended, or is another user's."""
+    usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+    if _host_port()[0].proc_pid_rusage(pid, _RUSAGE_INFO_V0, usage) or usage[_EXIT_TIME]:
+        return None
+    return int(usage[_PHYS_FOOTPRINT])
 
 
 @cache
