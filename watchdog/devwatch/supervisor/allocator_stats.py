@@ -26,13 +26,25 @@ def stats_of(job: LiveJob, devices: Sequence[Reading], earlier: AllocatorStats) 
     """They are worked out again only after a new message, so the limit on messages bounds the cost."""
     # A process uses no more devices than there are.
     figures = [figure for peer in job.agents for figure in peer.state.devices[: len(devices)]]
-    basis = figures, [(device.source, device.pool, device.total) for device in devices]
+    listed = [device for device in devices if not job.tree.members.keys().isdisjoint(device.processes or ())]
+    basis = figures, [(device.source, device.pool, device.total, device in listed) for device in devices]
     if basis == earlier.basis:
         return earlier
-    pools = {device.pool for device in visibility.visible(devices, job.environ)}
+    in_use = [*listed, *filter(None, (visibility.by_uuid(figure, devices) for figure in figures))]
+    expected = visibility.visible(devices, job.environ)
+    # Under a device cgroup or in a container, a job's device 0 is the first that it may open, not the host's.
+    # A device in use that its variables do not select shows that, and then its indexes mean nothing here.
+    renumbered = {device.kind for device in in_use if device not in expected}
+    pools = {device.pool for device in (*in_use, *(d for d in expected if d.kind not in renumbered))}
     stats = AllocatorStats(basis, pools, Counter(), Counter(), Counter())
     for figure in figures:
-        if "allocated" in figure and (device := visibility.match(figure, devices, job.environ)):
+        if figure.get("kind") in renumbered:
+            candidates = {device.pool: device for device in in_use if device.kind == figure["kind"]}
+            only = next(iter(candidates.values())) if len(candidates) == 1 else None
+            device = visibility.by_uuid(figure, devices) or only
+        else:
+            device = visibility.match(figure, devices, job.environ)
+        if device and "allocated" in figure:
             reserved = min(figure.get("reserved", 0), device.total or 0)
             stats.pools.add(device.pool)
             stats.reserved[device.pool] += reserved

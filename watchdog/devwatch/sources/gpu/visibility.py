@@ -37,17 +37,23 @@ def visible(readings: Sequence[Reading], environ: Environ) -> list[Reading]:
 
 def match(figure: Mapping[str, Any], readings: Sequence[Reading], environ: Environ) -> Reading | None:
     """The device that an agent's allocator statistics, `figure`, belong to. None if that is ambiguous."""
-    kind, index, uuid = str(figure.get("kind")), figure.get("index"), figure.get("uuid")
-    if isinstance(uuid, str):
-        named = [r for r in readings if r.kind == kind and r.pool in (uuid, f"GPU-{uuid}", f"MIG-{uuid}")]
-        if len(named) == 1:
-            return named[0]
+    if named := by_uuid(figure, readings):
+        return named
+    kind, index = str(figure.get("kind")), figure.get("index")
     if isinstance(own := figure.get("environ"), dict):  # a script may set the variables after it starts
         environ = {name: str(value) for name, value in own.items()}
     slots = _slots(kind, readings, environ)
     if isinstance(index, int) and 0 <= index < len(slots) and len(slots[index]) == 1:
         return slots[index][0]
     return None
+
+
+def by_uuid(figure: Mapping[str, Any], readings: Sequence[Reading]) -> Reading | None:
+    kind, uuid = figure.get("kind"), figure.get("uuid")
+    named = [
+        r for r in readings if uuid and r.kind == kind and r.pool in (uuid, f"GPU-{uuid}", f"MIG-{uuid}")
+    ]
+    return named[0] if len(named) == 1 else None
 
 
 def card_index(reading: Reading) -> int:
