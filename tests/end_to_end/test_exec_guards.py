@@ -107,6 +107,37 @@ def test_leaking_workers_are_paused_while_the_trainer_saves(devwatch):
     assert survivors(pids) == []
 
 
+def test_a_rank_gets_its_batch_from_a_paused_worker_while_another_rank_spins(devwatch, tmp_path):
+    script = """
+        import os, pathlib, signal, subprocess, sys, time, psutil
+        name, done, stopping = pathlib.Path("/proc/self/comm"), pathlib.Path("done"), []
+        signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+        if len(sys.argv) == 1:
+            name.write_text("pt_elastic")
+            ranks = [subprocess.Popen([sys.executable, __file__, role]) for role in ("spinning", "starved")]
+            signal.signal(signal.SIGTERM, lambda *_: [rank.terminate() for rank in ranks])
+            sys.exit(max(rank.wait() for rank in ranks))
+        while sys.argv[1] == "spinning":  # as a rank does in a GPU collective
+            if done.exists():
+                sys.exit()
+        if not (worker := os.fork()):
+            name.write_text("pt_data_worker")
+            kept = []
+            while not pathlib.Path("wanted").exists():
+                kept.append(bytearray(b"x") * (1 << 20)), time.sleep(0.015)
+            os._exit(0)
+        while not (stopping and psutil.Process(worker).status() == psutil.STATUS_STOPPED):
+            time.sleep(0.1)
+        pathlib.Path("wanted").touch()
+        os.waitpid(worker, 0)
+        print("got its batch")
+        done.touch()
+    """
+    run = devwatch("exec", "--limit", "300MiB", "--", sys.executable, write(tmp_path / "job.py", script))
+    assert (run.wait(), run.stdout) == (75, "got its batch\n")
+    assert run.events("job_exited")[0]["code"] == 0
+
+
 def test_paused_workers_are_thawed_when_devwatch_is_killed(devwatch):
     job = hog("--take", 330, "--rate", 60, "--workers", 2, "--on-term", "save", "--save-seconds", 60)
     run = devwatch("exec", "--limit", "300MiB", "--", *job)

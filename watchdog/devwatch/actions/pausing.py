@@ -10,10 +10,13 @@ import psutil
 
 from devwatch.model import Emit
 from devwatch.policy.messages import Request
+from devwatch.policy.waiting import Activity, is_waiting
+from devwatch.processes.process import is_shell
 from devwatch.processes.program import Program
 from devwatch.processes.tree import signal_all
+from devwatch.sources.kernel_files import field, read_optional
 
-# A trainer that does nothing for this long is waiting for a worker, which then runs in short slices.
+# A job that has waited this long needs a batch from a worker, so the workers then run in short slices.
 STARVED_SECONDS, FEEDING_SECONDS, BETWEEN_FEEDS_SECONDS = 3.0, 0.02, 0.25
 
 
@@ -24,7 +27,7 @@ async def pause(program: Program, request: Request, until: anyio.CancelScope, em
     if job.may_signal and not until.cancel_called and (workers := program.workers_to_pause(in_shm=in_shm)):
         with until, contextlib.suppress(OSError), _paused(workers):
             emit("workers_paused", job=job.name, pid=job.pid, workers=len(workers))
-            await _feed_when_starved(program.savers(), workers)
+            await _feed_when_starved(program, workers)
 
 
 @contextlib.contextmanager
@@ -43,13 +46,13 @@ def _paused(workers: Sequence[psutil.Process]) -> Iterator[None]:
             standby.kill()
 
 
-async def _feed_when_starved(trainers: Sequence[psutil.Process], workers: Sequence[psutil.Process]) -> None:
-    idle, starved_before, spent = 0.0, False, _cpu_seconds(trainers)
+async def _feed_when_starved(program: Program, workers: Sequence[psutil.Process]) -> None:
+    savers, ranks = program.savers(), {rank.pid for rank in program.ranks() if not is_shell(rank)}
+    idle, starved_before, now = 0.0, False, _activity(savers)
     while True:
         await anyio.sleep(BETWEEN_FEEDS_SECONDS)
-        earlier, spent = spent, _cpu_seconds(trainers)
-        busy = spent is None or earlier is None or spent - earlier > BETWEEN_FEEDS_SECONDS / 10
-        idle = 0.0 if busy else idle + BETWEEN_FEEDS_SECONDS
+        earlier, now = now, _activity(savers)
+        idle = idle + BETWEEN_FEEDS_SECONDS if is_waiting(earlier, now, ranks, BETWEEN_FEEDS_SECONDS) else 0.0
         if idle >= (BETWEEN_FEEDS_SECONDS if starved_before else STARVED_SECONDS):
             starved_before = True
             signal_all(workers, signal.SIGCONT)
@@ -57,12 +60,11 @@ async def _feed_when_starved(trainers: Sequence[psutil.Process], workers: Sequen
             signal_all(workers, signal.SIGSTOP)
 
 
-def _cpu_seconds(trainers: Sequence[psutil.Process]) -> float | None:
-    """None while one waits for a disk, which is work too."""
-    total = 0.0
-    for trainer in trainers:
+def _activity(processes: Sequence[psutil.Process]) -> dict[int, Activity]:
+    found = {}
+    for process in processes:
         with contextlib.suppress(psutil.Error):
-            if trainer.status() == psutil.STATUS_DISK_SLEEP:
-                return None
-            total += sum(trainer.cpu_times()[:2])
-    return total
+            written = field(read_optional(f"/proc/{process.pid}/io"), "wchar") or 0
+            on_disk = process.status() == psutil.STATUS_DISK_SLEEP
+            found[process.pid] = Activity(sum(process.cpu_times()[:2]), written, on_disk)
+    return found
