@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from devwatch.agent.skipped_steps import MOST_UNREAD
 from devwatch.agent.steps import RETIRED_AFTER_STEPS, Steps
 
 
@@ -39,3 +41,23 @@ def test_a_new_optimizer_for_every_step_is_counted():
     for _ in range(3):
         steps.leave(Optimizer())
     assert (steps.taken, steps.optimizers()) == (3, [])
+
+
+@pytest.mark.parametrize("reads_early", [False, True])
+@pytest.mark.parametrize(
+    ("calls", "expected"),
+    [("AaaA", 2), ("ABabAB", 2), ("ABaBAbab", 3), ("ACaC", 2), ("Aa" * MOST_UNREAD * 2, MOST_UNREAD * 2)],
+    ids=lambda value: str(value)[:8],
+)
+def test_a_step_counts_unless_the_scaler_skipped_all_its_fused_updates(calls, expected, reads_early):
+    """A and B are fused, and skipped when in lower case."""
+    steps, optimizers = Steps(), {name: Optimizer() for name in "ABC"}
+    for name in calls:
+        if name != "C":
+            optimizers[name.upper()].found_inf = torch.tensor(float(name.islower()))
+        steps.enter()
+        steps.leave(optimizers[name.upper()])
+        if reads_early:
+            steps.skipped.read()
+    steps.skipped.read()
+    assert steps.number == expected

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from devwatch.agent.skipped_steps import SkippedSteps
 from devwatch.agent.stack import CallSite, call_site, loops_around, module_of, stack
 
 RETIRED_AFTER_STEPS = 16  # lazy regularisers and critics' generators step at least this often
@@ -33,7 +34,8 @@ class _Turn:
 
 class Steps:
     def __init__(self) -> None:
-        self.taken = 0  # by this process
+        self.taken = 0  # by this process, skipped or not
+        self.skipped = SkippedSteps()
         self.thread: int | None = None  # the one that trains
         self._offset = 0
         self._counting = True
@@ -46,11 +48,11 @@ class Steps:
 
     @property
     def number(self) -> int:
-        """Steps since the start of training, over all restarts."""
-        return self._offset + self.taken
+        """Steps since the start of training, over all restarts. Exact after `skipped.read()`."""
+        return self._offset + self.taken - self.skipped.count
 
     def continue_from(self, number: int) -> None:
-        self._offset = number - self.taken
+        self._offset, self.skipped = number - self.taken, SkippedSteps()
 
     def begin_training(self) -> None:
         self.continue_from(0)
@@ -102,6 +104,7 @@ class Steps:
             self.taken += 1
             turn.counted += 1
         turn.last_step, self._latest, self._inner = self.taken, turn, None
+        self.skipped.note(self.taken, optimizer)
         return True
 
     def is_half_updated(self) -> bool:
