@@ -69,6 +69,28 @@ def test_saving_a_sharded_optimizer_with_no_state_adds_no_step(ranks, supervisor
         wait_for_step(originals[0], saved["step"] + 1)
 
 
+def test_a_sharded_save_runs_no_collective_on_the_jobs_group(ranks, supervisor):
+    """NCCL's would need GPU memory."""
+    script = """
+        import torch, torch.distributed as dist, parts
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("gloo")
+        model = fully_shard(parts.network(buffers=False), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for number in parts.paced():
+            before = dist.group.WORLD._get_sequence_number_for_group()
+            model(parts.batch()).sum().backward()
+            optimizer.step()
+            print(number + 1, dist.group.WORLD._get_sequence_number_for_group() - before)
+    """
+    running, _ = ranks([supervisor] * 2, script)
+    saved = load(supervisor.ask(peer=supervisor.trainers(2)[0])["detail"])
+    wait_for_step(running, saved["step"] + 2)
+    collectives = fingerprints(running)
+    assert saved["layout"] == "sharded"
+    assert collectives[saved["step"] + 1] == collectives[saved["step"] + 2] != "0"
+
+
 def test_an_optimizer_that_gives_no_state_is_named_and_the_weights_are_saved(ranks, supervisor):
     script = """
         import torch, parts

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from devwatch.agent import devices
+
 DIRTY_BYTES = 8 << 20  # written pages count against a cgroup until they are on disk
 
 OnWritten = Callable[[int], None]
@@ -59,7 +61,12 @@ class UncachedFile(io.FileIO):
 
 def write(state: object, path: Path, on_written: OnWritten) -> None:
     with UncachedFile(path, on_written) as file:
-        sys.modules["torch"].save(state, file)
+        if devices.initialised():
+            from devwatch.agent.checkpoint import streaming
+
+            streaming.save(state, file)
+        else:
+            sys.modules["torch"].save(state, file)
 
 
 def read(path: Path) -> Any:

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -18,6 +20,7 @@ from weakref import WeakKeyDictionary
 from devwatch.errors import describe
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 PATIENCE_SECONDS = 120.0  # for a rank that is neither there nor writing
 SILENT_WORK_SECONDS = 1800.0  # for a save that tells the others nothing of its progress
@@ -38,6 +41,10 @@ class Group:
     def all_gather(self, work: Callable[[], T], patience: float = PATIENCE_SECONDS) -> list[T]:
         """Runs `work` on every rank and returns what each returned, which must be fit for JSON."""
         return [work()]
+
+    def reduce_scatter(self, work: Callable[[], T], reduce: Callable[[list[T]], list[U]]) -> U:
+        """For values that are large, or need pickle. Rank 0 turns what `work` returned into one value for each."""
+        return reduce([work()])[0]
 
     def add_written(self, size: int) -> None:
         self.written += size
@@ -62,6 +69,29 @@ class _StoreGroup(Group):
             if "error" in answer:
                 raise RankError(f"rank {answer['rank']}: {answer['error']}")
         return [answer["value"] for answer in answers]
+
+    def reduce_scatter(self, work: Callable[[], T], reduce: Callable[[list[T]], list[U]]) -> U:
+        name = f"{self._questions}/values"
+
+        def put(rank: int, value: object) -> None:
+            self._store.set(
+                f"{name}/{rank}", zlib.compress(pickle.dumps(value))
+            )  # a message's size is limited
+
+        def take(rank: int) -> Any:
+            packed = self._store.get(f"{name}/{rank}")
+            self._store.delete_key(f"{name}/{rank}")
+            return pickle.loads(
+                zlib.decompress(packed)
+            )  # from the job's own ranks, as in torch's collectives
+
+        def distribute() -> None:
+            for rank, value in enumerate(reduce([take(rank) for rank in range(self.size)])):
+                put(rank, value)
+
+        self.all_gather(lambda: put(self.rank, work()))
+        self.all_gather(lambda: distribute() if self.rank == 0 else None, SILENT_WORK_SECONDS)
+        return cast(U, take(self.rank))
 
     def add_written(self, size: int) -> None:
         self.written = self._store.add("written", size)

@@ -49,6 +49,7 @@ class Save:
         self._point = point
         self._group = point.group
         self._emit = emit
+        steps.skipped.read()
         self._step = point.framework.step() if point.framework else steps.number
         self._started = time.monotonic()
         self._announces = self._group.rank == 0
@@ -138,7 +139,7 @@ class Save:
         if self._layout == "sharded":
             from devwatch.agent.checkpoint import shards
 
-            shards.write(shards.collect(self._training), draft, self._group.add_written)
+            shards.write(self._training, draft, self._group)
         elif rank == 0 or self._layout == "per_rank":
             self._state |= contents.weights()
         if rank and draft.is_dir():

@@ -17,7 +17,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, state_dict
 
-from devwatch.agent.checkpoint.files import OnWritten, UncachedFile
+from devwatch.agent.checkpoint import files, streaming
+from devwatch.agent.checkpoint.ranks import Group
 from devwatch.agent.checkpoint.state import TrainingState, parameters_of
 from devwatch.agent.steps import steps
 
@@ -55,11 +56,46 @@ def collect(training: TrainingState) -> dict[str, Any]:
 
 
 @_unnoticed()
-def write(state: dict[str, Any], folder: Path, on_written: OnWritten) -> None:
-    # With one file a rank, torch keeps a host copy of every device tensor until the file is closed.
-    writer = dcp.FileSystemWriter(folder / FOLDER, single_file_per_rank=False, per_thread_copy_ahead=0)
-    writer.fs.create_stream = lambda path, _mode: UncachedFile(path, on_written)
-    _as_ordinary_error(lambda: dcp.save(state, storage_writer=writer))
+def write(training: TrainingState, folder: Path, group: Group) -> None:
+    """What `dcp.save` writes. That would plan over the job's process group, and NCCL's needs GPU memory."""
+    planner, index = dcp.DefaultSavePlanner(), None
+    writer = dcp.FileSystemWriter(folder / FOLDER)
+    writer.fs.create_stream = lambda path, _mode: files.UncachedFile(path, group.add_written)
+
+    def plan_own() -> Any:
+        (folder / FOLDER).mkdir(exist_ok=True)
+        planner.set_up_planner(collect(training), is_coordinator=group.rank == 0)
+        return planner.create_local_plan()
+
+    def plan_all(plans: list[Any]) -> list[Any]:
+        nonlocal index
+        plans, index = planner.create_global_plan(plans)
+        return plans
+
+    def write_own() -> list[Any]:
+        return [
+            _write_item(
+                item, planner.resolve_data(item), folder / FOLDER / f"__{group.rank}_{number}.distcp", group
+            )
+            for number, item in enumerate(planner.finish_plan(plan).items)
+        ]
+
+    def finish(results: list[Any]) -> list[None]:
+        writer.finish(index, results)
+        return [None] * group.size
+
+    plan = group.reduce_scatter(plan_own, plan_all)
+    group.reduce_scatter(write_own, finish)
+
+
+def _write_item(item: Any, data: Any, path: Path, group: Group) -> Any:
+    if isinstance(data, io.BytesIO):
+        with files.UncachedFile(path, group.add_written) as file:
+            file.write(data.getbuffer())
+    else:
+        files.write(streaming.compact(data.detach()), path, group.add_written)
+    size = path.stat().st_size
+    return dcp.storage.WriteResult(item.index, size, filesystem._StorageInfo(path.name, 0, size))
 
 
 @_unnoticed()

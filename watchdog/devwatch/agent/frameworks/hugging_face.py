@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 from pathlib import Path
 
+from devwatch.agent import devices
 from devwatch.agent.checkpoint import files, folders
 from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
 from devwatch.agent.frameworks.base import Framework
@@ -41,7 +43,8 @@ class HuggingFace(Framework):
         overrides = {"_get_output_dir": lambda **_: str(draft), "_push_from_checkpoint": lambda *_: None}
         vars(trainer).update(overrides)
         try:
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            with _saving_lightly(draft):
+                trainer._save_checkpoint(trainer.model_wrapped, None)
         finally:
             for name in overrides:
                 delattr(trainer, name)
@@ -56,3 +59,11 @@ class HuggingFace(Framework):
         for mark in target.parent.glob(f"checkpoint-*/{self._MARK}"):
             if mark.parent.name not in kept and mark.read_text() == str(folders.home()):
                 shutil.rmtree(mark.parent, ignore_errors=True)
+
+
+def _saving_lightly(draft: Path) -> contextlib.AbstractContextManager[None]:
+    if not devices.initialised():
+        return contextlib.nullcontext()
+    from devwatch.agent.checkpoint import staging
+
+    return staging.saving_lightly(draft)
