@@ -92,6 +92,8 @@ def install(system, *gpus, patch=setattr):
     for name in vars(Runtime):
         if not name.startswith("_"):
             patch(torch.xpu if system == "xpu" else torch.cuda, name, getattr(runtime, name))
+    patch(torch.accelerator, "empty_host_cache", lambda: None)
+    patch(torch.cuda, "host_memory_stats", dict)
     patch(torch.version, "hip", "6.4" if system == "rocm" else None)
     return runtime
 

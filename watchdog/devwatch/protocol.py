@@ -10,7 +10,8 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
       event     event, level, fields: something that the job's own supervisor should log
     to the job
       request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result),
-                patience (how long a job that is not training may put off a save)
+                patience (how long a job that is not training may put off a save),
+                memory ("host" or "device": which of them freed_bytes is to count, else both)
     from the daemon to an `exec`, also
       request   before_stop, program (the top PID, where only a part of the job is meant)
       signalled ended (by `stop` or `kill`, not just by a `signal` action)

@@ -14,11 +14,12 @@ async def synchronize(job: LiveJob, timeout: float) -> Result:
     return await ask_all(job.agents, "synchronize", timeout)
 
 
-async def empty_cache(job: LiveJob, timeout: float, *, before_stop: bool) -> Result:
-    if not before_stop and time.monotonic() - job.released_at < timing.release_back_off(job.futile_releases):
-        return Result("skipped", f"the last {job.futile_releases} releases freed little")
-    result = await ask_all(job.agents, "empty_cache", timeout)
+async def empty_cache(job: LiveJob, timeout: float, memory: str | None, *, before_stop: bool) -> Result:
+    """Only what is freed of `memory` counts: a GPU's cache is no relief to the host."""
+    released_at, futile = job.releases.get(memory, (0.0, 0))
+    if not before_stop and time.monotonic() - released_at < timing.release_back_off(futile):
+        return Result("skipped", f"the last {futile} releases freed little")
+    result = await ask_all(job.agents, "empty_cache", timeout, memory=memory)
     if result.freed_bytes is not None:
-        job.released_at = time.monotonic()
-        job.futile_releases = 0 if result.freed_bytes >= WORTHWHILE_BYTES else job.futile_releases + 1
+        job.releases[memory] = time.monotonic(), 0 if result.freed_bytes >= WORTHWHILE_BYTES else futile + 1
     return result

@@ -8,10 +8,15 @@ from devwatch.model import Result
 _NO_SAFE_POINT = "the job reached no safe point; call devwatch.safe_point() where it may be interrupted"
 
 
-def release(generation: int = 2) -> int:
-    """Returns the bytes freed. Only for the job's thread, outside a graph capture."""
-    host = heap.release(generation=generation)  # first: collected tensors return to the device's cache
-    return devices.empty_cache() + (host or 0)
+def release(generation: int = 2, memory: str | None = None) -> int:
+    """Only for the job's thread, outside a graph capture.
+
+    It releases every cache, and returns the bytes freed of `memory`: "host", "device", or else both.
+    """
+    host = heap.release(generation=generation) or 0  # first: collected tensors return to torch's caches
+    host += devices.empty_pinned_cache()
+    device = devices.empty_cache()
+    return host if memory == "host" else device if memory == "device" else host + device
 
 
 def synchronize() -> Result:
@@ -19,17 +24,19 @@ def synchronize() -> Result:
     return Result("done")
 
 
-def empty_cache(*, hurry: bool) -> Result:
-    """A full collection takes a while, and copies the pages that forked workers share."""
-    return Result("done", freed_bytes=release(generation=1 if hurry or heap.shares_pages() else 2))
+def empty_cache(memory: str | None, *, hurry: bool) -> Result:
+    """A full collection takes a while, and copies the pages that forked workers share, which costs only RAM."""
+    only_young = hurry or (memory != "device" and heap.shares_pages())
+    return Result("done", freed_bytes=release(1 if only_young else 2, memory))
 
 
 def synchronize_while_idle() -> Result:
     return Result("timed_out", _NO_SAFE_POINT) if devices.any_in_use() else Result("done", "no device in use")
 
 
-def empty_cache_while_idle() -> Result:
-    freed = heap.release(generation=None)
+def empty_cache_while_idle(memory: str | None) -> Result:
+    trimmed = heap.release(generation=None)
+    freed = None if memory == "device" else trimmed
     if devices.any_in_use():
         return Result("timed_out", _NO_SAFE_POINT, freed)
     return Result("done", "the job reached no safe point, so only its heap was trimmed", freed)

@@ -86,6 +86,24 @@ def empty_cache() -> int:
     return max(0, before - reserved()) + _empty_mps_cache()
 
 
+def empty_pinned_cache() -> int:
+    """torch caches page-locked RAM apart from the devices' memory. Returns the bytes given back."""
+    for _, module, index in _in_use()[:1]:
+        torch = sys.modules["torch"]
+        empty = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
+        if empty := empty or getattr(torch._C, "_host_emptyCache", None):
+            before = _pinned_bytes(module)
+            with module.device(index):  # the driver's call opens a context on the current device
+                empty()
+            return max(0, before - _pinned_bytes(module))
+    return 0
+
+
+def allocated() -> dict[tuple[Any, int], int]:
+    """The bytes in live tensors, by each device's torch module and index."""
+    return {(module, index): _counters(module, index)["allocated"] for _, module, index in _in_use()}
+
+
 def initialised() -> list[tuple[str, Any]]:
     """The kind and the torch module of each GPU runtime that has started. torch may be half imported."""
     is_rocm = getattr(sys.modules.get("torch.version"), "hip", None)
@@ -117,6 +135,11 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
         "reserved": stats["reserved_bytes"]["all"]["current"],
         "retries": stats.get("num_alloc_retries"),
     }
+
+
+def _pinned_bytes(module: Any) -> int:
+    stats = getattr(module, "host_memory_stats", dict)()
+    return int(stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0)))  # it was renamed
 
 
 def _uuid(kind: str, properties: Any) -> str | None:

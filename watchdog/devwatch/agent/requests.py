@@ -22,6 +22,7 @@ class Request:
         self.timeout = float(message["timeout"])
         self.stopping = bool(message.get("stopping"))
         self.patience = float(message.get("patience") or self.timeout)  # with a job that is not training
+        self.memory: str | None = message.get("memory")  # the kind that is short
         self._id = message["id"]
         self._link = link
         self._generation = link.generation
@@ -44,8 +45,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Work:
-    at_safe_point: Callable[[], Result]
-    while_idle: Callable[[], Result]  # on the listener's thread, when no safe point came in time
+    at_safe_point: Callable[[Request], Result]
+    while_idle: Callable[[Request], Result]  # on the listener's thread, when no safe point came in time
 
 
 class WorkQueue:
@@ -66,9 +67,9 @@ class WorkQueue:
                 _perform(request, work.while_idle)
 
 
-def _perform(request: Request, work: Callable[[], Result]) -> None:
+def _perform(request: Request, work: Callable[[Request], Result]) -> None:
     try:
-        result = work()
+        result = work(request)
     except Exception as error:  # noqa: BLE001 - a fault of ours never reaches the job
         result = Result("failed", describe(error))
     request.answer(result)

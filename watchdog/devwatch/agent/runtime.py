@@ -19,6 +19,7 @@ from devwatch import protocol
 from devwatch.agent import caches, devices, tracking
 from devwatch.agent.checkpoint import folders, owners, script
 from devwatch.agent.checkpoint.checkpointer import Checkpointer, Phase
+from devwatch.agent.cycles import CycleCollector
 from devwatch.agent.hooks import (
     ForwardWatch,
     GraphSteps,
@@ -46,7 +47,7 @@ def _is_save_wanted() -> bool:
     return _agent is not None and _agent.checkpointer.is_wanted()
 
 
-def _take_snapshot() -> Result:
+def _take_snapshot(_request: Request) -> Result:
     from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
     return tensor_snapshot.take(give_way=_is_save_wanted)
@@ -54,8 +55,11 @@ def _take_snapshot() -> Result:
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
-    "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
-    "empty_cache": Work(lambda: caches.empty_cache(hurry=_is_save_wanted()), caches.empty_cache_while_idle),
+    "synchronize": Work(lambda _: caches.synchronize(), lambda _: caches.synchronize_while_idle()),
+    "empty_cache": Work(
+        lambda request: caches.empty_cache(request.memory, hurry=_is_save_wanted()),
+        lambda request: caches.empty_cache_while_idle(request.memory),
+    ),
     "census": Work(_take_snapshot, _take_snapshot),
 }
 
@@ -68,6 +72,7 @@ class Agent:
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()
+        self._cycles = CycleCollector(self.link.emit, enabled=not hello["dry_run"])
         self._forward = ForwardWatch(lambda *_: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
         self._report_due = self._steps_due = 0.0
@@ -83,6 +88,8 @@ class Agent:
             pass
         if self._queue.waiting:
             self._serve_queue()
+        if self._cycles.checks_due:
+            self._cycles.after_step()
         if self.checkpointer.wants_next_step or self.checkpointer.boundary:
             devices.observe(optimizer)
             self.checkpointer.guard(self.checkpointer.after_step)
@@ -120,6 +127,7 @@ class Agent:
 
     def _tick(self) -> None:
         self.checkpointer.tick()
+        self._cycles.tick()
         is_waiting = self.checkpointer.phase in (Phase.REQUESTED, Phase.STEPPED)
         self.link.tick_seconds = HURRIED_TICK_SECONDS if is_waiting else TICK_SECONDS
         self._queue.serve_overdue()

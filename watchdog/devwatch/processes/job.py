@@ -53,7 +53,8 @@ class LiveJob:
         self.has_handler = False  # for SIGTERM, when last looked at
         self.save_progress: dict[str, int | None] = {}
         self.timed_save_seconds: float | None = None
-        self.released_at, self.futile_releases = 0.0, 0  # of caches; how many in a row freed little
+        # By kind of memory: when caches were last released, and how many releases in a row freed little.
+        self.releases: dict[str | None, tuple[float, int]] = {}
         self._peaks: defaultdict[str, programs.Peaks] = defaultdict(programs.Peaks)
 
     def be_selected_by(self, selector: Selector | None) -> None:

@@ -85,6 +85,7 @@ class DaemonLink:
         program, stopping = program_at(job, request.get("program")), bool(request.get("stopping"))
         stops = stopping or bool(request.get("before_stop"))
         response = Response(None, {}, [job], program, None, stops, not stopping, request.get("patience"))
+        response.memory = request.get("memory")
         if name == "turn":  # for a signal that the daemon sends itself
             answer(await self._turns.once(request["deed"], _go_ahead, for_daemon=True))
         elif name == "stop":  # the daemon waits for the exit itself

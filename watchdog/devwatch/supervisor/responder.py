@@ -45,6 +45,7 @@ class Response:
     postpones: bool = False  # that stop, once the culprit is saved
     inexact_after: float | None = None  # as the daemon asks
     save: Result | None = None  # how the culprit's checkpoint ended
+    memory: str | None = None  # the kind that is short: "host" or "device"
     finished: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -112,6 +113,8 @@ class Responder:
         response = self._running[key] = Response(
             rule, self._facts(decision, culprit), jobs, decision=decision, postpones=rule.postpone_stop
         )
+        if not any(other.shares_host for other in self._monitor.sample.readings):  # else they are one
+            response.memory = "device" if reading.is_device else "host"
         self._log.emit("rule_fired", "warning", **response.facts)
         self._announced = {key: pool for key, pool in self._announced.items() if engine.state_of(state, pool)}
         self._announced[rule.name, reading.pool] = reading
@@ -194,7 +197,7 @@ class Responder:
                 perform = partial(caches.synchronize, job, timing.affordable_wait(timeout, seconds_left))
             case schema.EmptyCache(timeout=timeout):
                 wait = timing.affordable_wait(timeout, seconds_left)
-                perform = partial(caches.empty_cache, job, wait, before_stop=before_stop)
+                perform = partial(caches.empty_cache, job, wait, response.memory, before_stop=before_stop)
             case _:
                 perform = partial(self._request, program, action, response)
         if self.turns is None or before_stop:  # the last save must be a fresh one
