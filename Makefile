@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# An interpreter with a CUDA build of torch. Name your own, and nothing is installed.
+# An interpreter with a CUDA build of torch. Name your own, and nothing is installed in it.
 GPU_PYTHON ?= .venv-gpu/bin/python
 GPU_SETUP := $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/installed)
+GPU_PATH := $(CURDIR)/watchdog$(if $(GPU_SETUP),,:$(CURDIR)/.gpu-packages)
 
 # The tests start hundreds of Pythons. Each module is compiled when it is first used, and only then.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint compile-torch test-system test-slow test-gpu bench
+.PHONY: setup demo test lint compile-torch test-system test-slow test-gpu gpu-packages bench
 
 setup: .venv/installed
 
@@ -46,7 +47,14 @@ test-slow: setup
 	$(BIN)/pytest tests/slow
 
 test-gpu: $(GPU_SETUP)
-	PYTHONPATH="$(CURDIR)/watchdog$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --numprocesses 3 --dist worksteal tests/gpu
+	PYTHONPATH="$(GPU_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --numprocesses 3 --dist worksteal tests/gpu
+
+# What the GPU tests need besides torch, to be copied to an offline machine. GPU_PYTHON_VERSION is that machine's.
+gpu-packages:
+	rm -rf .gpu-packages
+	$(PYTHON) -m pip install --quiet --no-compile --target .gpu-packages --only-binary :all: \
+		$(if $(GPU_PYTHON_VERSION),--python-version $(GPU_PYTHON_VERSION)) \
+		. hypothesis nvidia-nvml-dev pytest pytest-timeout pytest-xdist
 
 bench: setup
 	$(BIN)/python -m tests.bench

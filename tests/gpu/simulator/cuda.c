@@ -38,6 +38,17 @@ cudaError_t cudaGetLastError(void) {
 ANSWER(cudaLaunchKernel, fail(cudaErrorNotSupported))
 ANSWER(cudaLaunchKernelExC, fail(cudaErrorNotSupported))
 
+/* One stream at a time may be capturing a graph. Waiting for the GPU, from any thread, then ruins the capture. */
+static cudaStream_t captured;
+static unsigned long long captures;
+static enum cudaStreamCaptureStatus capture;
+
+static cudaError_t break_capture(void) {
+    if (capture == cudaStreamCaptureStatusNone) return cudaSuccess;
+    capture = cudaStreamCaptureStatusInvalidated;
+    return fail(cudaErrorStreamCaptureUnsupported);
+}
+
 /* Devices, as this process numbers them */
 
 static int card_of[MAX_CARDS], has_context[MAX_CARDS], devices;
@@ -76,7 +87,7 @@ static cudaError_t open_context(void) {
 
 cudaError_t cudaGetDeviceCount(int *count) { return (*count = device_count()) ? cudaSuccess : fail(cudaErrorNoDevice); }
 cudaError_t cudaGetDevice(int *device) { return *device = selected, cudaSuccess; }
-cudaError_t cudaDeviceSynchronize(void) { return open_context(); }
+cudaError_t cudaDeviceSynchronize(void) { return break_capture() ?: open_context(); }
 cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 0, cudaSuccess; }
@@ -170,7 +181,7 @@ cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned flags) {
     return cudaSuccess;
 }
 
-cudaError_t cudaFree(void *start) { return unmap(start, 0); }
+cudaError_t cudaFree(void *start) { return break_capture() ?: unmap(start, 0); }
 cudaError_t cudaFreeHost(void *start) { return unmap(start, 1); }
 cudaError_t cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) { return *on_device = on_host, cudaSuccess; }
 
@@ -226,17 +237,40 @@ ANSWER(cudaEventRecordWithFlags, cudaSuccess)
 ANSWER(cudaEventSynchronize, cudaSuccess)
 ANSWER(cudaStreamDestroy, cudaSuccess)
 ANSWER(cudaStreamQuery, cudaSuccess)
-ANSWER(cudaStreamSynchronize, cudaSuccess)
+ANSWER(cudaStreamSynchronize, break_capture())
 ANSWER(cudaStreamWaitEvent, cudaSuccess)
 ANSWER(cudaThreadExchangeStreamCaptureMode, cudaSuccess)
 
-/* No graph is ever captured. */
+/* Graphs. Kernels run as they are captured and a replay does nothing, so only one replay of each comes out right. */
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+    captured = stream, capture = cudaStreamCaptureStatusActive, captures++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    *graph = capture == cudaStreamCaptureStatusActive ? new_handle() : NULL;
+    capture = cudaStreamCaptureStatusNone;
+    return *graph ? cudaSuccess : fail(cudaErrorStreamCaptureInvalidated);
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-    *status = cudaStreamCaptureStatusNone;
+    *status = stream == captured ? capture : cudaStreamCaptureStatusNone;
     return open_context();
 }
-int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) __asm__("cudaStreamGetCaptureInfo");
-int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return cudaStreamIsCapturing(stream, status); }
+
+/* Its later arguments differ between versions of the header. */
+int capture_info(cudaStream_t, enum cudaStreamCaptureStatus *, unsigned long long *) __asm__("cudaStreamGetCaptureInfo");
+int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id) {
+    if (id) *id = captures;
+    return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags) { return *ready = new_handle(), cudaSuccess; }
+ANSWER(cudaGraphDestroy, cudaSuccess)
+ANSWER(cudaGraphExecDestroy, cudaSuccess)
+ANSWER(cudaGraphLaunch, cudaSuccess)
 
 /* The driver */
 
