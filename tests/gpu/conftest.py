@@ -102,6 +102,15 @@ def gpu(turn, memory_folder, start, request, monkeypatch):
     return fill if real_gpus() else simulate
 
 
+@pytest.fixture
+def whole_gpu(gpu, monkeypatch):
+    """For verdicts, which would rightly blame ballast as a neighbour. Scripts scale their sizes to it."""
+    if real_gpus():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", real_gpus()[0].pool)
+    else:
+        gpu(256)
+
+
 def _read(uuid):
     return next(reading for reading in read_devices_once() if reading.pool == uuid)
 

@@ -15,6 +15,11 @@ import hashlib, itertools, json, os, pathlib, time, torch
 def take(mib, device="cuda"):
     return torch.empty(mib << 20, dtype=torch.uint8, device=device)
 
+def scaled_take():
+    '''Like `take`, in 216ths of what is free now. On a simulated GPU of 256 MiB, those are MiB.'''
+    unit = (torch.cuda.mem_get_info()[0] >> 20) // 216
+    return lambda parts: take(parts * unit)
+
 def say(**facts):
     print(json.dumps(facts), flush=True)
 

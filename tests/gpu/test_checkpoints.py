@@ -20,7 +20,7 @@ LEAKING = """
     model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Dropout(0.2), nn.Linear(16, 8)).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler(init_scale=1024, growth_interval=7)
-    first, kept = devwatch.resume(model, optimizer, scaler), []
+    first, kept, take = devwatch.resume(model, optimizer, scaler), [], scaled_take()
     for number in range(first, first + 5) if first else itertools.count():
         for poison in (float("inf"), 1) if number == 1 else (1,):  # the scaler skips one update
             optimizer.zero_grad()
@@ -37,8 +37,7 @@ def weights_by_step(run):
     return {line["step"]: line["weights"] for line in map(json.loads, run.stdout.splitlines())}
 
 
-def test_a_leak_is_foreseen_saved_and_named_and_resumes_bit_for_bit(gpu, devwatch, tmp_path):
-    gpu(256)
+def test_a_leak_is_foreseen_saved_and_named_and_resumes_bit_for_bit(whole_gpu, devwatch, tmp_path):
     run = devwatch("exec", "--", *script(tmp_path, LEAKING))
     verdict, expected = verdict_of(run), weights_by_step(run)
     assert (run.wait(), verdict.kind) == (1, "leak"), run.stderr
@@ -166,8 +165,9 @@ FRAMEWORKS = {
                 return torch.optim.SGD(self.parameters())
         model = enlarged(Model())
         model.layer = torch.nn.Linear(8, 8)
+        data = torch.utils.data.DataLoader(torch.ones(8000, 8))
         quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
-        lightning.Trainer(accelerator="cuda", devices=1, max_epochs=-1, **quiet).fit(model, [torch.ones(8)] * 800)
+        lightning.Trainer(accelerator="cuda", devices=1, max_epochs=-1, **quiet).fit(model, data)
         saved = torch.load(open("path").read(), "cpu", weights_only=False)
         check(saved["state_dict"], saved["optimizer_states"][0])
     """,

@@ -9,7 +9,7 @@ from tests.gpu.conftest import BALLAST
 from tests.gpu.jobs import said, script, verdict_of
 from tests.support import write
 
-pytestmark = pytest.mark.usefixtures("bystander")
+pytestmark = pytest.mark.usefixtures("bystander", "whole_gpu")
 
 JOBS = {
     "device_full": """
@@ -35,19 +35,18 @@ JOBS = {
     "kept_graph": """
         losses = []
         while True:
-            losses.append(model(torch.ones(1 << 15, 8, device="cuda")).sum())
+            losses.append(model(take(1).view(torch.float32)[:8].fill_(1)).sum())
             step(2)
     """,
 }
 
 
 def dying(tmp_path, source):
-    return script(tmp_path, f"\n        model, step = trainer(){source}")
+    return script(tmp_path, f"\n        model, step = trainer()\n        take = scaled_take(){source}")
 
 
 @pytest.mark.parametrize("kind", JOBS)
-def test_a_job_that_fills_the_gpu_is_saved_and_told_why(kind, gpu, devwatch, tmp_path):
-    gpu(256)
+def test_a_job_that_fills_the_gpu_is_saved_and_told_why(kind, devwatch, tmp_path):
     run = devwatch("exec", "--", *dying(tmp_path, JOBS[kind]))
     verdict = verdict_of(run)
     assert (run.wait(), verdict.kind) == (1, kind), run.stderr
@@ -57,8 +56,7 @@ def test_a_job_that_fills_the_gpu_is_saved_and_told_why(kind, gpu, devwatch, tmp
     assert not run.events("cycles_collected")
 
 
-def test_a_neighbour_that_takes_the_gpu_is_blamed(gpu, devwatch, start, tmp_path):
-    gpu(512, processes=2)
+def test_a_neighbour_that_takes_the_gpu_is_blamed(devwatch, start, tmp_path):
     source = """
         step()
         say(training=True)
@@ -75,8 +73,7 @@ def test_a_neighbour_that_takes_the_gpu_is_blamed(gpu, devwatch, start, tmp_path
     assert neighbour.process.poll() is None
 
 
-def test_a_leak_on_a_gpu_that_cannot_be_read_is_unknown(gpu, devwatch, tmp_path):
-    gpu(256)
+def test_a_leak_on_a_gpu_that_cannot_be_read_is_unknown(devwatch, tmp_path):
     source = """
         kept = []
         while True:
