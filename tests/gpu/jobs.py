@@ -18,7 +18,7 @@ def take(mib, device="cuda"):
 def scaled_take():
     '''Like `take`, in 216ths of what is free now. On a simulated GPU of 256 MiB, those are MiB.'''
     unit = (torch.cuda.mem_get_info()[0] >> 20) // 216
-    return lambda parts: take(parts * unit)
+    return lambda parts: torch.empty(parts * unit << 20, dtype=torch.uint8, device="cuda")
 
 def say(**facts):
     print(json.dumps(facts), flush=True)

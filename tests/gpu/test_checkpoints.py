@@ -150,7 +150,8 @@ FRAMEWORKS = {
         optimizer = torch.optim.SGD(model.parameters())
         arguments = transformers.TrainingArguments("out", max_steps=10**6, save_strategy="no", disable_tqdm=True)
         data = [{"x": torch.ones(8)}] * 800
-        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Report()], optimizers=(optimizer, None)).train()
+        parts = dict(train_dataset=data, callbacks=[Report()], optimizers=(optimizer, None))
+        transformers.Trainer(model, arguments, **parts).train()
         folder = open("path").read()
         check(safetensors.torch.load_file(f"{folder}/model.safetensors"), torch.load(f"{folder}/optimizer.pt", "cpu"))
     """,

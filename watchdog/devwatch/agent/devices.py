@@ -138,8 +138,8 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
 
 
 def _pinned_bytes(module: Any) -> int:
-    stats = getattr(module, "host_memory_stats", dict)()
-    return int(stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0)))  # it was renamed
+    stats: dict[str, int] = getattr(module, "host_memory_stats", dict)()
+    return stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0))  # it was renamed
 
 
 def _uuid(kind: str, properties: Any) -> str | None:
