@@ -11,7 +11,7 @@ import psutil
 REPOSITORY = Path(__file__).parents[2]
 MiB, GiB = 1 << 20, 1 << 30
 DEVWATCH = [sys.executable, "-m", "devwatch"]
-MARK = "STARTED_BY_TEST"  # a variable that every descendant inherits
+MARK = "_STARTED_BY_TEST"  # every descendant inherits it; the _ keeps it out of a checkpoint's owner
 PATIENCE = 90  # seconds; only a failing test waits this long
 
 

@@ -45,6 +45,10 @@ def _exec(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", metavar="DIR", help="an earlier run's folder, for devwatch.resume() to load from"
     )
+    parser.add_argument(
+        "--name", help="of the run's folder; the same command and name go on from it, until it has finished"
+    )
+    parser.add_argument("--save-on", metavar="SIGTERM", help="checkpoint before this signal reaches the job")
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

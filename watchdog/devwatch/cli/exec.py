@@ -6,7 +6,7 @@ import signal
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 
@@ -18,7 +18,7 @@ from devwatch.errors import UserError, located
 from devwatch.ipc.listening import private_socket
 from devwatch.launcher.environment import job_environment
 from devwatch.launcher.launching import Launch, end_as
-from devwatch.launcher.run_folder import RunFolder
+from devwatch.launcher.run_folder import RunFolder, check_name
 from devwatch.outputs.log import EventLog
 from devwatch.policy.messages import Exit
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
@@ -89,14 +89,17 @@ def _limit(flags: dict[str, object]) -> int | None:
     return limit
 
 
-def _claim_folder(flags: dict[str, object], argv: list[str]) -> tuple[RunFolder | None, str | None]:
+def _claim_folder(flags: dict[str, Any], argv: list[str]) -> tuple[RunFolder | None, str | None]:
     """A read-only working directory is no reason not to guard the job, but a folder that was asked for is."""
     origin, chosen = options.choose("output_dir", flags)
     output_dir = Path(chosen or DEFAULT_OUTPUT_DIR)
+    if (name := flags["name"]) is not None:
+        with located("--name"):
+            check_name(name)
     try:
-        return RunFolder(output_dir, argv, os.environ), None
+        return RunFolder(output_dir, argv, os.environ, name), None
     except OSError as error:
         problem = f"cannot write in {output_dir}: {error.strerror}"
-        if chosen:
-            raise UserError(f"{origin}: {problem}") from None
+        if chosen or name:
+            raise UserError(f"{origin if chosen else '--name'}: {problem}") from None
         return None, f"{problem}; give --output-dir, or nothing can be saved"

@@ -8,14 +8,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from devwatch.config import tables
 from devwatch.config.addresses import hide_urls
 from devwatch.config.ownership import refuse_if_others_can_write
-from devwatch.config.schema import Config, Rule
+from devwatch.config.schema import Checkpoint, Config, Rule
+from devwatch.config.values import SignalName
 from devwatch.errors import UserError, located
 from devwatch.text import suggest
 
 DEFAULT_FILE = Path(__file__).with_name("watch.toml")
+SAVE_ON = "save_on"  # an override that adds a rule, where the others replace a key
 MAX_BYTES = 1 << 20
 MAX_LINE_LENGTH = 8192
 MAX_TABLES = 1000
@@ -56,8 +60,15 @@ def _parse(content: bytes, path: Path | None, overrides: Mapping[str, Any] | Non
         document = _document(content)
         built_in = defaults["rule"] if document.get("default_rules", True) else []
         rules = _merge_rules(built_in, tables.list_of_tables("rule", document.get("rule", [])))
-        merged = {"interval": defaults["interval"], **document, "rule": rules, **(overrides or {})}
-        return tables.build(Config, merged)
+        overrides = dict(overrides or {})
+        save_on = overrides.pop(SAVE_ON, None)
+        config = tables.build(
+            Config, {"interval": defaults["interval"], **document, "rule": rules, **overrides}
+        )
+    if save_on and not any(rule.on_signal and rule.saves for rule in config.rules):
+        rule = Rule(name=f"--save-on {save_on}", on_signal=SignalName(save_on), actions=(Checkpoint(),))
+        return replace(config, rules=(*config.rules, rule))
+    return config
 
 
 @cache

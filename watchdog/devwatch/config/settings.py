@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from devwatch.config import loading, tables
 from devwatch.config.options import OVERRIDABLE, choose
 from devwatch.config.schema import Config
+from devwatch.config.values import SignalName
 from devwatch.errors import located
 
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -28,6 +29,11 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -
             overrides[name] = _SWITCH.get(str(value).lower(), value) if name == "dry_run" else value
             with located(origin):
                 tables.build(Config, {"interval": 1, name: overrides[name]})
+    if flags.get("save_on") is not None:
+        with located("--save-on"):
+            if SignalName.parse(flags["save_on"]) != "SIGTERM":
+                raise ValueError("only SIGTERM can be given; a scheduler sends it before it kills the job")
+        overrides[loading.SAVE_ON] = "SIGTERM"
     _, file = choose("config", flags, environ)
     path = Path(file) if file else None
     content = loading.read(path) if path else b""

@@ -28,10 +28,13 @@ from devwatch.protocol import TRAININGS_FOLDER, TRY_VARIABLE
 
 Owner = dict[str, Any]
 
-# What a requeue, a launcher or a new shell changes, and that does not say what is trained.
+# What a requeue, a launcher, a new pod or a new shell changes, and that does not say what is trained.
+# The index in a Slurm array often does.
 _VOLATILE = re.compile(
+    r"(?!SLURM_ARRAY_TASK_ID$)"
     r"(DEVWATCH|SLURMD?|SRUN|SBATCH|PBS|LSB|SGE|PMIX?|OMPI|I_MPI|HYDRA|TORCHELASTIC|MASTER|GROUP|ROLE|LOCAL|NCCL"
-    r"|GLOO|SSH|XDG|DBUS|KUBERNETES|POD|NODE|TERM|TMUX|SYSTEMD|KMP|_+\w*)(_.*)?"
+    r"|GLOO|SSH|XDG|DBUS|KUBERNETES|K8S|PET|POD|NODE|TERM|TMUX|SYSTEMD|KMP|_+\w*)(_.*)?"
+    r"|.*_(POD|NODE)_(NAME|UID|RANK)|.*_SERVICE_PORT_\w+|.*(_IP|_HOSTNAME)"
     r"|.*(_VISIBLE_DEVICES|_PORT|_ADDR|_HOST|_PID|_TOKEN|_API_KEY|PATH)|.*_PORT_\d+_\w+"
     r"|HOST(NAME)?|(OLD)?PWD|SHLVL|TMP(DIR)?|RANK|WORLD_SIZE|DISPLAY|COLUMNS|LINES|STY|KRB5CCNAME"
     r"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|INVOCATION_ID|JOURNAL_STREAM"
