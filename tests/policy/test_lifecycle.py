@@ -14,6 +14,7 @@ from tests.support import GiB, MiB
 RULES = {rule.name: rule for rule in loading.load(None).rules}
 LEAK, KILL = RULES["stop a fast leak"], RULES["kill past --limit"]
 DONE, FAILED = Result("done"), Result("failed", "the disk is full")
+OVER = (Phase.EXITED, Phase.WAITING, Phase.RESTARTING)
 
 
 def pool(room=100 * MiB, seconds_left=6.0, kind="job", total=1000 * MiB):
@@ -64,11 +65,13 @@ def job_in(phase, **state):
         job.request = request(Kill() if phase is Phase.KILLING else Stop())
     if phase is not Phase.RUNNING:
         job(job.request)
-    if phase in (Phase.STOPPING, Phase.KILLING, Phase.EXITED, Phase.RESTARTING):
+    if phase in (Phase.STOPPING, Phase.KILLING, *OVER):
         job.confirm(job.request)
-    if phase in (Phase.EXITED, Phase.RESTARTING):
+    if phase is Phase.WAITING:
+        job(m.RankJoined("attempt", 0, 2))
+    if phase in OVER:
         job(m.Exited(-15)), job(m.Ended(DONE))
-    if phase is Phase.RESTARTING:
+    if phase in (Phase.WAITING, Phase.RESTARTING):
         job.state = job.state._replace(progress=m.Progress(1))
         job(m.Settled())
     assert job.state.phase is phase
@@ -88,7 +91,7 @@ def rule_fired(job, phase):
 
 def requested(job, phase):
     save, kill = job.kinds(request(Checkpoint())), job.kinds(request(Kill()))
-    if phase in (Phase.KILLING, Phase.EXITED, Phase.RESTARTING):
+    if phase in (Phase.KILLING, *OVER):
         return save == kill == [m.Finish]
     return (save, kill) == ([m.Finish] if phase is Phase.STOPPING else [m.Save], [m.Confirm])
 
@@ -140,7 +143,18 @@ def exited(job, phase):
     return job.kinds(m.Exited(3)) == finishes and job.state.phase is (phase if is_ending else Phase.EXITED)
 
 
+def rank_joined(job, _phase):
+    return job(m.RankJoined("attempt", 1, 2)) == [] and job.state.attempt == m.Attempt("attempt", {1}, 2)
+
+
+def notes_read(job, phase):
+    commands = job.kinds(m.NotesRead((m.ExitNote((1,), rescued=True, can_restart=True),)))
+    return commands == ([m.Announce, m.Restart] if phase is Phase.WAITING else [m.StopWithNodes])
+
+
 CHECKS = {
+    m.RankJoined: rank_joined,
+    m.NotesRead: notes_read,
     m.RuleFired: rule_fired,
     m.Request: requested,
     m.SaveStarted: save_started,

@@ -121,4 +121,4 @@ def test_the_promises_hold_in_any_order():
                 f"seed {seed}"
             )
         seen += run.seen
-    assert set(seen) == set(m.Command.__args__)
+    assert set(seen) == set(m.Command.__args__) - {m.StopWithNodes, m.Publish}  # these jobs have one node

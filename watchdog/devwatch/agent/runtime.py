@@ -29,6 +29,7 @@ from devwatch.agent.hooks import (
 )
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import TICK_SECONDS, Link
+from devwatch.agent.process_group import hook_process_groups
 from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
@@ -201,6 +202,7 @@ def _hook_torch() -> None:
     _torch_is_ready = True
     tracking.install()
     hook_spawned_ranks(_on_rank_error)
+    hook_process_groups(attach, emit)
     hook_loaders(steps.end_pass)
     _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
     if not can_watch_forward():

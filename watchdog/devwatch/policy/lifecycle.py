@@ -3,10 +3,14 @@
     running <-> saving
        |          |
        +-> postponed <-> confirming -> stopping -> killing -> exited -> restarting
+                                                                 +-> waiting -^
 
 A job is ended no earlier than its own saving needs. Under a rule with `postpone_stop`, one that devwatch has
 saved, or that SIGTERM would only kill, runs on to the last safe moment and is saved again on the way. Nothing
 is signalled until a fresh reading confirms it, and only one job of a pool is ended at a time.
+
+A job on several nodes restarts on all of them or on none. Each node publishes a note of how its part exited, and
+waits for the others'. All then decide from the same notes, and none starts while another's old ranks still live.
 
 TRANSITIONS, at the end, is the whole table. An event with no row for the job's phase changes nothing.
 """
@@ -33,6 +37,7 @@ HANDLER_OVERDRAFT = 0.05  # of --limit, for a handler that got its SIGTERM only 
 RECOVERED_SHARE = 0.1  # of a pool: with this much more room again, a postponed stop is dropped
 KILL_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
 SIGNAL_BLAME_SECONDS = 60.0  # a job that exits this soon after a `signal` action was stopped by it
+NODES_SECONDS = 120.0  # for the other nodes' notes: longer than a stop's default grace and a kill together
 
 NOT_STARTED = Result("timed_out", "the save had not begun in the time that was left")
 STILL_RECENT = Result("skipped", "the last checkpoint is still recent")
@@ -40,6 +45,7 @@ NOT_NEEDED = Result("skipped", "the job did not have to be ended")
 UNSAVED = Result("skipped", "the checkpoint failed, so the job runs on for as long as it can")
 BEING_ENDED = Result("skipped", "the job is being ended")
 HAS_EXITED = Result("skipped", "the job has exited")
+_SILENT_NODES = "they have not exited, or their node is lost, has no --restarts or has another --output-dir"
 
 
 class Phase(Enum):
@@ -50,6 +56,7 @@ class Phase(Enum):
     STOPPING = auto()
     KILLING = auto()
     EXITED = auto()
+    WAITING = auto()
     RESTARTING = auto()
 
 
@@ -64,6 +71,15 @@ class Ending(NamedTuple):
     since: float
     is_killing: bool
     detail: str | None = None
+
+
+class Waiting(NamedTuple):
+    """For the other nodes' notes."""
+
+    deadline: float
+    note: m.ExitNote
+    alone: m.Restart | m.Exit  # the outcome if no other node was rescued
+    following: m.Restart | m.Exit  # and if one was
 
 
 class JobState(NamedTuple):
@@ -81,12 +97,17 @@ class JobState(NamedTuple):
     progress: Progress = Progress()
     exit: m.Exited | None = None
     restarting: bool = False
+    attempt: m.Attempt | None = None
+    stopped_with_nodes: bool = False  # for another node's trouble
+    waiting: Waiting | None = None
 
     @property
     def phase(self) -> Phase:
         """Several rules can be at work on one job. The furthest along sets the phase."""
         if self.ending:
             return Phase.KILLING if self.ending.is_killing else Phase.STOPPING
+        if self.waiting:
+            return Phase.WAITING
         if self.exit is not None:
             return Phase.RESTARTING if self.restarting else Phase.EXITED
         if self.confirming:
@@ -422,6 +443,60 @@ def _settled(state: JobState, event: m.Settled, _now: float) -> Step:
     return state._replace(restarting=True), [m.Restart(progress)]
 
 
+# Several nodes
+
+
+def waits_for_nodes(state: JobState) -> bool:
+    attempt = state.attempt
+    return bool(
+        attempt and len(attempt.ranks) < attempt.world_size and state.progress.restarts_left is not None
+    )
+
+
+def _rank_joined(state: JobState, event: m.RankJoined, _now: float) -> Step:
+    known = state.attempt.ranks if state.attempt and state.attempt.id == event.attempt else frozenset()
+    return state._replace(attempt=m.Attempt(event.attempt, known | {event.rank}, event.world_size)), []
+
+
+def _notes_read(state: JobState, event: m.NotesRead, _now: float) -> Step:
+    if state.stopped_with_nodes or not any(note.rescued for note in event.notes):
+        return state, []
+    return state._replace(stopped_with_nodes=True), [m.StopWithNodes()]
+
+
+def _settled_on_node(state: JobState, event: m.Settled, now: float) -> Step:
+    if not (state.attempt and waits_for_nodes(state)):
+        return _settled(state, event, now)
+    # Only a rescued node judges whether the job has made progress: it may have saved alone.
+    follower = state._replace(stopped=True, progress=state.progress._replace(resumed_step=None))
+    [alone], [following] = _settled(state, event, now)[1], _settled(follower, event, now)[1]
+    assert isinstance(alone, m.Restart | m.Exit)
+    assert isinstance(following, m.Restart | m.Exit)
+    rescued = not state.stopped_with_nodes and (isinstance(alone, m.Restart) or bool(alone.gave_up))
+    following = alone if rescued else following
+    note = m.ExitNote(tuple(sorted(state.attempt.ranks)), rescued, isinstance(following, m.Restart))
+    return state._replace(waiting=Waiting(now + NODES_SECONDS, note, alone, following)), [m.Publish(note)]
+
+
+def _notes_read_while_waiting(state: JobState, event: m.NotesRead, now: float) -> Step:
+    assert state.waiting
+    assert state.attempt
+    deadline, own, alone, following = state.waiting
+    silent = state.attempt.world_size - len({rank for note in (own, *event.notes) for rank in note.ranks})
+    if silent > 0 and now < deadline and not (event.interrupted or event.is_last):
+        return state, []
+    rescued = [note for note in event.notes if note.rescued]
+    commands: list[Command] = [m.Announce("node_rescued", {"rank": note.ranks[0]}) for note in rescued]
+    outcome = following if rescued else alone
+    if silent > 0 and not event.interrupted and outcome != m.Exit(0, finished=True):
+        commands.append(m.Announce("nodes_silent", {"ranks": silent, "detail": _SILENT_NODES}))
+    unable = [note.ranks[0] for note in event.notes if not note.can_restart]
+    if isinstance(outcome, m.Restart) and (unable or event.interrupted):
+        gave_up = f"the node of rank {unable[0]} cannot restart" if unable else None
+        outcome = m.Exit(STOPPED_STATUS, finished=False, gave_up=gave_up)
+    return state._replace(waiting=None, restarting=isinstance(outcome, m.Restart)), [*commands, outcome]
+
+
 def _pool(request: Request) -> Pressure:
     assert request.pressure
     return request.pressure
@@ -443,7 +518,7 @@ _ROWS: list[tuple[tuple[Phase, ...], type, Callable[[JobState, Any, float], Step
     ((Phase.STOPPING,),         m.RuleFired,    _fire_while_stopping),
     (_LIVE,                     Request,        _request),
     ((Phase.STOPPING,),         Request,        _request_while_stopping),
-    ((Phase.KILLING, Phase.EXITED, Phase.RESTARTING), Request, _too_late),
+    ((Phase.KILLING, Phase.EXITED, Phase.WAITING, Phase.RESTARTING), Request, _too_late),
     (_LIVE,                     m.SaveStarted,  _save_started),
     (tuple(Phase),              m.SaveFinished, _save_finished),
     (_LIVE,                     m.Sampled,      _sampled),
@@ -455,6 +530,9 @@ _ROWS: list[tuple[tuple[Phase, ...], type, Callable[[JobState, Any, float], Step
     (_LIVE,                     m.Signalled,    _signalled),
     ((*_LIVE, *_ENDING, Phase.EXITED), m.Reported, _reported),
     ((*_LIVE, *_ENDING),        m.Exited,       _exited),
-    ((Phase.EXITED,),           m.Settled,      _settled),
+    ((Phase.EXITED,),           m.Settled,      _settled_on_node),
+    ((*_LIVE, *_ENDING),        m.RankJoined,   _rank_joined),
+    (_LIVE,                     m.NotesRead,    _notes_read),
+    ((Phase.WAITING,),          m.NotesRead,    _notes_read_while_waiting),
 ]  # fmt: skip
 TRANSITIONS = {(phase, event): row for phases, event, row in _ROWS for phase in phases}

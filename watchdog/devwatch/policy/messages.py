@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from devwatch.config.schema import Action, Rule
 from devwatch.model import Result
@@ -103,6 +105,38 @@ class Settled(NamedTuple):
     signalled: bool = False  # `exec` passed on any signal at all
 
 
+class RankJoined(NamedTuple):
+    """One of the job's processes on this node has joined a process group."""
+
+    attempt: str
+    rank: int
+    world_size: int
+
+
+class Attempt(NamedTuple):
+    """One start of a distributed job, on all of its nodes."""
+
+    id: str
+    ranks: frozenset[int]  # those on this node
+    world_size: int
+
+
+class ExitNote(NamedTuple):
+    """What a node tells the others once its part of the job has exited."""
+
+    ranks: Annotated[tuple[int, ...], Meta(min_length=1)]
+    rescued: bool  # it was stopped, or ran out of memory, so it wants all to start again
+    can_restart: bool
+
+
+class NotesRead(NamedTuple):
+    """The other nodes' exit notes for this attempt, so far."""
+
+    notes: tuple[ExitNote, ...]
+    interrupted: bool = False  # as in Settled
+    is_last: bool = False  # no more can come
+
+
 # Commands. Those with a timeout are answered by an event, at the latest when it runs out.
 
 
@@ -164,6 +198,16 @@ class Announce(NamedTuple):
     fields: Mapping[str, Any] = {}
 
 
+class StopWithNodes(NamedTuple):
+    """Stop the job, which cannot go on without the node that was rescued."""
+
+
+class Publish(NamedTuple):
+    """Show the other nodes this note, and send NotesRead until a Restart or an Exit comes."""
+
+    note: ExitNote
+
+
 class Progress(NamedTuple):
     """What `exec` knows of how far its run has come."""
 
@@ -185,9 +229,9 @@ class Exit(NamedTuple):
 
 Event = (
     RuleFired | Request | Sampled | SaveStarted | SaveFinished | Confirmed | Terminated | Ended
-    | Escalated | Signalled | Reported | Exited | Settled
+    | Escalated | Signalled | Reported | Exited | Settled | RankJoined | NotesRead
 )  # fmt: skip
 Command = (
     Respond | Finish | Save | SaveAgain | Confirm | Terminate | KillTree | Escalate | PauseWorkers
-    | ResumeWorkers | Announce | Restart | Exit
+    | ResumeWorkers | Announce | StopWithNodes | Publish | Restart | Exit
 )  # fmt: skip

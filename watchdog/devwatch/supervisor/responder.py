@@ -45,6 +45,7 @@ class Response:
     postpones: bool = False  # that stop, once the culprit is saved
     inexact_after: float | None = None  # as the daemon asks
     save: Result | None = None  # how the culprit's checkpoint ended
+    asked_by: str = "daemon"  # if no rule did; or "node", for another node of the job
     finished: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -288,6 +289,6 @@ class Responder:
 
 
 def _subject(action: Action, response: Response, job: LiveJob | None) -> dict[str, Any]:
-    cause = {"rule": response.rule.name} if response.rule else {"asked_by": "daemon"}
+    cause = {"rule": response.rule.name} if response.rule else {"asked_by": response.asked_by}
     about = {"job": job.name, "pid": job.pid} if job else {}
     return {"action": action.name, "signal": getattr(action, "signal", None), **cause, **about}

@@ -23,6 +23,7 @@ from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.daemon_link import DaemonLink
 from devwatch.supervisor.exec_incident import ExecIncident
 from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.other_nodes import OtherNodes
 from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
@@ -55,6 +56,7 @@ class Wrapper:
             self._supervisor = Supervisor(
                 tasks, self._monitor, self._incident, log, self._settings, launch.listener
             )
+            self._nodes = OtherNodes(launch, self._supervisor)
             self._monitor.observers.append(self._report_training)
             log.listeners.append(self._report)
             progress = m.Progress(launch.restarts or None)
@@ -85,6 +87,7 @@ class Wrapper:
         link = DaemonLink(job, self._monitor, supervisor.executor, responder, responder.turns)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(link.run)
+            tasks.start_soon(self._nodes.watch, job)
             tasks.start_soon(self._warn_of_lost_agent, job)
             returncode = await off_loop(self._launch.process.wait)
             with anyio.move_on_after(PENDING_MESSAGES_SECONDS):  # from its agents, or from the daemon
@@ -97,9 +100,10 @@ class Wrapper:
                 await anyio.sleep(0.02)
             tasks.cancel_scope.cancel()
         [outcome] = supervisor.executor.post(job, m.Settled(relay.interrupted, relay.signalled))
-        assert isinstance(outcome, m.Restart | m.Exit)
+        assert isinstance(outcome, m.Restart | m.Exit | m.Publish)
         stopped = job.state.stopped
-        self._incident.note_exit(job, returncode, stopped=stopped, interrupted=relay.interrupted)
+        is_culprit = stopped and not job.state.stopped_with_nodes  # else the verdict is another node's
+        self._incident.note_exit(job, returncode, stopped=is_culprit, interrupted=relay.interrupted)
         if stopped or isinstance(outcome, m.Restart):
             await self._registry.kill_leftovers(job)
         self._registry.let_go()
@@ -112,6 +116,10 @@ class Wrapper:
         )
         level: Level = "warning" if stopped or returncode else "info"
         self._log.emit("job_exited", level, job=job.name, pid=job.pid, **how, stopped=stopped)
+        if isinstance(outcome, m.Publish):
+            outcome = await self._nodes.agree(job, outcome.note)
+            if isinstance(outcome, m.Restart):
+                await self._registry.kill_leftovers(job)
         return outcome
 
     async def _take_up(self, progress: m.Progress) -> LiveJob:
@@ -150,6 +158,10 @@ class Wrapper:
             job := self._registry.job
         ):
             self._supervisor.executor.post(job, m.Reported(event.name, event.fields))
+        elif event.name == "rank_joined" and (job := self._registry.job):
+            self._supervisor.executor.post(
+                job, m.RankJoined(*map(event.fields.__getitem__, m.RankJoined._fields))
+            )
 
     def _report_training(self) -> None:
         if (job := self._registry.job) and any(peer.steps for peer in job.agents):

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -41,6 +43,11 @@ class Group:
 
     def add_written(self, size: int) -> None:
         self.written += size
+
+    def is_first_on_node(self) -> bool:
+        """Every rank must ask. A node is one `exec` here, or one host without it."""
+        nodes = self.all_gather(lambda: [socket.gethostname(), os.environ.get("DEVWATCH_RUN_DIR")])
+        return nodes.index(nodes[self.rank]) == self.rank
 
 
 class _StoreGroup(Group):
@@ -88,7 +95,10 @@ class World:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._prefixed = distributed.PrefixStore
         store = distributed.distributed_c10d._get_default_store()
-        life = store.add(f"devwatch/lives/{self.rank}", 1)  # torchrun's store outlives its workers
+        # torchrun's store outlives its workers. The count is the same on every rank, because a World is
+        # made as the process group is, which all ranks do together.
+        life = store.add(f"devwatch/lives/{self.rank}", 1)
+        self._lasting_store = store
         self._store = self._prefixed(f"devwatch/{life}", store)
         self._rounds = 0
         self._joined_at: float | None = None
@@ -96,6 +106,10 @@ class World:
     @property
     def agreeing(self) -> bool:
         return self._joined_at is not None
+
+    def attempt(self) -> str:
+        """A random id that all ranks share. It stays the same when torchrun restarts them."""
+        return str(self._lasting_store.compare_set("devwatch/attempt", "", os.urandom(8).hex()).decode())
 
     def new_group(self, name: str) -> Group:
         return _StoreGroup(self._prefixed(name, self._store), self.rank, self.size)

@@ -66,6 +66,7 @@ def resume(*objects: Any) -> int:
     group = world.next_group("resume") if world and folders.is_resumable_run() else Group()
     if (offer := _choose(group, lambda _file: True)) is None:
         return 0
+    announces = group.is_first_on_node()  # each node's `exec` judges its own progress
     file = Path(offer.file)
     saved = files.read(file) if group.size == 1 else _read_on_every_rank(file, group)
     _load(wanted, saved, file, group)
@@ -74,7 +75,7 @@ def resume(*objects: Any) -> int:
     with contextlib.suppress(Exception):  # another Python's bytecode may differ
         if not wanted.extras and discards_result(sys._getframe(1)):
             missing.append(_UNUSED_STEP)
-    if group.rank == 0:
+    if announces:
         facts = {"step": saved["step"], "exact": not missing, "missing": "; ".join(missing)}
         runtime.emit("checkpoint_resumed", "warning" if missing else "info", path=str(file), **facts)
     return int(saved["step"])

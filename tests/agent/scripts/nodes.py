@@ -1,0 +1,49 @@
+"""A DDP job that resumes, and prints its last weights. Files in the working directory say what goes wrong.
+
+`leak` makes the ranks of node 1 leak. `crash-N` makes them raise a memory error at step N, once, and `crash-early`
+before `resume`. With `stall-N`, the other node's ranks hang at that step, as NCCL's would.
+$NODE_RANK names the node, since a rendezvous may give it any ranks.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from parts import fingerprint, network, seed
+
+import devwatch
+
+STEPS = 100
+is_faulty, leaked = os.environ["NODE_RANK"] == "1", []
+
+
+def crash_if_told(when):
+    if is_faulty and (cue := Path(f"crash-{when}")).exists():
+        cue.unlink()
+        raise torch.OutOfMemoryError("raised by the test")
+    if not is_faulty and (cue := Path(f"stall-{when}")).exists():
+        cue.unlink()
+        time.sleep(600)
+
+
+dist.init_process_group("gloo")
+seed()
+model = torch.nn.parallel.DistributedDataParallel(network(buffers=False))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+crash_if_told("early")
+first = devwatch.resume(model, optimizer)
+print(f"starts at {first}\n", end="")
+for step in range(first, STEPS):
+    seed(step * dist.get_world_size() + dist.get_rank())
+    crash_if_told(step)
+    optimizer.zero_grad()
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    if is_faulty and Path("leak").exists():
+        leaked.append(torch.ones(4 << 20, dtype=torch.uint8))
+        time.sleep(0.05)
+print(f"weights {fingerprint(model.state_dict())}\n", end="")
+dist.barrier()
+dist.destroy_process_group()
