@@ -3,9 +3,11 @@
 import socket
 
 import pytest
+import torch
 
 from tests.agent.outputs import assert_goes_on_alike, fingerprints, load, wait_for_step
 from tests.agent.scripts.parts import network
+from tests.support import wait_until
 
 
 @pytest.fixture
@@ -158,3 +160,31 @@ def test_a_healthy_step_gains_no_collective(ranks, nodes):
     """
     for running in ranks(nodes, script):
         running.wait_for_output("collectives: 0 then 1")
+
+
+def test_ranks_meet_in_a_store_that_outlived_a_try_in_which_one_never_came_to_resume(job, nodes, tmp_path):
+    script = """
+        import os, torch, parts, devwatch
+        torch.distributed.init_process_group("gloo")
+        model, optimizer, _ = parts.simple()
+        if os.environ["RANK"] == "0" or os.path.exists("mended"):
+            devwatch.resume(model, optimizer)
+        os._exit(0)
+    """
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    world |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def ranks():
+        return [job(script, under=node, env=world | {"RANK": str(r)}) for r, node in enumerate(nodes)]
+
+    waiting, failed = ranks()
+    assert failed.wait() == 0
+    wait_until(lambda: any("resume/visits" in key for key in store.list_keys()))
+    waiting.process.end()
+    for key in store.list_keys():
+        if "devwatch" not in key:  # gloo would try the dead ranks' addresses
+            assert store.delete_key(key)
+    (tmp_path / "mended").touch()
+    assert [running.wait() for running in ranks()] == [0, 0]
+    assert len({event["attempt"] for node in nodes for event in node.events("rank_joined")}) == 1

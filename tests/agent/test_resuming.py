@@ -133,3 +133,29 @@ def test_format_1_keeps_opening(job, tmp_path):
         print(step, model.weight.item())
     """
     job(script, resume_dir=tmp_path).wait_for_output("7 2.5\n")
+
+
+@pytest.mark.parametrize(("torchrun", "resumes"), [("first", True), ("second", False)])
+def test_a_worker_that_torchrun_restarts_uncounted_is_the_same_training(
+    job, supervisor, tmp_path, torchrun, resumes
+):
+    script = """
+        import os, parts, devwatch
+        os.setsid()  # as torchrun does
+        model, optimizer, take_step = parts.simple()
+        print("resumed at", devwatch.resume(model, optimizer))
+        for _ in parts.paced():
+            take_step()
+    """
+
+    def worker(torchrun):
+        environ = {"DEVWATCH_TRY": "one", "TORCHELASTIC_RESTART_COUNT": "0"}
+        environ["TORCHELASTIC_ERROR_FILE"] = f"/tmp/{torchrun}/attempt_0/0/error.json"
+        return job(str(write(tmp_path / "train.py", script)), env=environ)
+
+    first = worker("first")
+    step = load(supervisor.ask()["detail"])["step"]
+    first.process.end()
+    (tmp_path / "finish").touch()
+    second = worker(torchrun)
+    assert (second.wait(), second.stdout) == (0, f"resumed at {step if resumes else 0}\n")

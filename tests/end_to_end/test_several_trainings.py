@@ -67,7 +67,6 @@ def test_siblings_that_cannot_be_told_apart_are_refused(shell, tmp_path):
 
 def test_experiments_of_one_slurm_job_are_told_apart_by_their_variables(shell, tmp_path):
     write(tmp_path / "crash-a", "3"), write(tmp_path / "crash-b", "5")
-    # Each `devwatch` that a test starts has a mark of its own.
     line, slurm = "train", {"SLURM_JOB_ID": "7"}
     shell(line, NAME="a", **slurm)
     starts, said = shell(line, NAME="b", **slurm)

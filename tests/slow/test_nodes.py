@@ -33,7 +33,7 @@ def test_memory_errors_before_the_first_step_and_after_it(rendezvous, devwatch, 
 def test_torchruns_own_restarts(devwatch, tmp_path, weights):
     for when in ("early", 20, 40):
         (tmp_path / f"crash-{when}").touch()
-    (tmp_path / "stall-40").touch()  # torchrun then restarts node 0 without counting it
+    (tmp_path / "stall-40").touch()  # torchrun then restarts rank 0 without counting it
     # In a store that is kept, gloo finds the addresses of the dead ranks, and often fails to connect.
     fresh_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     for node in torchrun_nodes(devwatch, "c10d", launcher=["--max-restarts=3"], **fresh_store):

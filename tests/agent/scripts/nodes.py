@@ -1,8 +1,7 @@
 """A DDP job that resumes, and prints its last weights. Files in the working directory say what goes wrong.
 
-`leak` makes the ranks of node 1 leak. `crash-N` makes them raise a memory error at step N, once, and `crash-early`
-before `resume`. With `stall-N`, the other node's ranks hang at that step, as NCCL's would.
-$NODE_RANK names the node, since a rendezvous may give it any ranks.
+`leak` makes the node whose $NODE_RANK is 1 leak. `crash-N` makes rank 1 raise a memory error at step N, once, and
+`crash-early` before `resume`. With `stall-N`, rank 0 hangs at that step, as it would under NCCL.
 """
 
 import os
@@ -16,14 +15,14 @@ from parts import fingerprint, network, seed
 import devwatch
 
 STEPS = 100
-is_faulty, leaked = os.environ["NODE_RANK"] == "1", []
+leaked = []
 
 
 def crash_if_told(when):
-    if is_faulty and (cue := Path(f"crash-{when}")).exists():
+    if dist.get_rank() == 1 and (cue := Path(f"crash-{when}")).exists():
         cue.unlink()
         raise torch.OutOfMemoryError("raised by the test")
-    if not is_faulty and (cue := Path(f"stall-{when}")).exists():
+    if dist.get_rank() == 0 and (cue := Path(f"stall-{when}")).exists():
         cue.unlink()
         time.sleep(600)
 
@@ -41,7 +40,7 @@ for step in range(first, STEPS):
     optimizer.zero_grad()
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
-    if is_faulty and Path("leak").exists():
+    if os.environ["NODE_RANK"] == "1" and Path("leak").exists():
         leaked.append(torch.ones(4 << 20, dtype=torch.uint8))
         time.sleep(0.05)
 print(f"weights {fingerprint(model.state_dict())}\n", end="")

@@ -190,10 +190,10 @@ def _begin(optimizers: Iterable[Any]) -> None:
 
 def _claim(owner: Owner) -> IO[bytes]:
     marks, key = folders.home().with_name(TRAININGS_FOLDER), _key(owner)
-    # Each of torchrun's own restarts is a try too.
-    claims = marks / f"try-{os.environ.get(TRY_VARIABLE)}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     marks.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    claims.mkdir(parents=True, exist_ok=True)
+    marks.mkdir(exist_ok=True)
+    claims = marks / f"try-{os.environ.get(TRY_VARIABLE)}-{_torchrun_restarts(marks)}"
+    claims.mkdir(exist_ok=True)
     with (marks / "lock").open("ab") as turn:
         _lock(turn, fcntl.LOCK_EX)
         earlier = list(claims.iterdir())
@@ -210,6 +210,20 @@ def _claim(owner: Owner) -> IO[bytes]:
         own = (claims / name_of(owner)).open("ab")
         _lock(own)
         return own
+
+
+def _torchrun_restarts(marks: Path) -> str:
+    """Each of torchrun's own restarts is a try too, but it does not count those that another node caused.
+
+    Such a worker has the same error file as the one that it replaces, and a session of its own.
+    """
+    counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return f"{counted}-0"
+    with (marks / f"workers-{_digest(error_file)}").open("a+") as file:
+        print(os.getsid(0), file=file, flush=True)
+        file.seek(0)
+        return f"{counted}-{len(set(file)) - 1}"
 
 
 def _lock(file: IO[bytes], how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
