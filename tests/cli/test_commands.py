@@ -67,6 +67,7 @@ def test_service_install_points_the_unit_at_this_installation_and_keeps_a_config
     config = write(tmp_path / "etc/devwatch/watch.toml", "interval = 7")
     assert cli("service", "install", "--root", tmp_path).returncode == 0
     assert f'ExecStart="{sys.executable}"' in (tmp_path / "etc/systemd/system/devwatch.service").read_text()
+    assert "MemoryMin=" in (tmp_path / "etc/systemd/system/devwatch.slice").read_text()
     assert config.read_text() == "interval = 7"
 
 

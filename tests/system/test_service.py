@@ -1,5 +1,7 @@
 """The service under real systemd, installed as docs/service.md says."""
 
+from pathlib import PurePosixPath
+
 import pytest
 
 from tests.system.scenarios import SCENARIOS, run_job, under_exec
@@ -50,6 +52,13 @@ def test_it_starts_reloads_survives_a_hang_and_stops(service):
 
     service.run("systemctl stop devwatch")
     assert (show(service, "Result"), show(service, "ExecMainStatus")) == ("success", "0")
+
+
+def test_its_memory_is_protected_at_every_level(service):
+    service.run("systemctl start devwatch")
+    group = PurePosixPath(show(service, "ControlGroup"))
+    for level in (group, *group.parents[:-1]):
+        assert int(service.run(f"cat /sys/fs/cgroup{level}/memory.min")) == 64 << 20, level
 
 
 def test_a_hook_runs_without_the_services_protection(service):

@@ -1,6 +1,7 @@
 """devwatch service show|install"""
 
 import os
+import shutil
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -10,6 +11,7 @@ from devwatch.errors import UserError
 from devwatch.text import printable
 
 _PROGRAM_IN_UNIT = "/usr/local/bin/devwatch"
+_SLICE = "devwatch.slice"
 
 
 def main(arguments: Namespace) -> int:
@@ -35,10 +37,12 @@ def _install(unit: str, root: Path, *, for_user: bool) -> None:
     try:
         unit_file.parent.mkdir(parents=True, exist_ok=True)
         unit_file.write_text(unit, encoding="utf-8")
+        if not for_user:
+            shutil.copyfile(Path(__file__).with_name(_SLICE), unit_file.with_name(_SLICE))
     except OSError as error:
         fix = "" if for_user else "; run this with sudo, or give --user"
         raise UserError(f"cannot write {unit_file}: {error.strerror}{fix}") from None
-    print(printable(f"wrote {unit_file}"))
+    print(printable(f"wrote {unit_file}{'' if for_user else f' and {_SLICE}'}"))
     print(printable(f"{'wrote' if write_commented_defaults(config_file) else 'kept'} {config_file}"))
     systemctl = "systemctl --user" if for_user else "systemctl"
     print(f"next: {systemctl} daemon-reload && {systemctl} enable --now devwatch")
