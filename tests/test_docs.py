@@ -24,7 +24,7 @@ def anchors(page):
 
 
 def commands(page):
-    return re.findall(r"(?m)^(?:sudo |srun )?\S*\bdevwatch (.*)", "".join(blocks(page, "sh")))
+    return re.findall(r"(?m)^(?:sudo |srun (?:--\S+ )*)?\S*\bdevwatch (.*)", "".join(blocks(page, "sh")))
 
 
 def pages_with(find):

@@ -4,9 +4,12 @@ import sys
 import psutil
 import pytest
 
+from devwatch.config import loading
 from devwatch.config.schema import Selector
+from devwatch.processes import selecting
 from devwatch.processes.selecting import selector_for
-from tests.support import wait_until, write
+from tests.support import REPOSITORY, wait_until, write
+from tests.test_docs import blocks
 
 
 @pytest.fixture
@@ -66,3 +69,19 @@ def test_a_pidfile_older_than_its_process_is_stale(named, tmp_path):
     assert selects(process, pidfile=str(pidfile))
     os.utime(pidfile, (0, process.create_time() - 60))
     assert not selects(process, pidfile=str(pidfile))
+
+
+@pytest.mark.parametrize(
+    ("path", "is_job"),
+    [
+        ("/slurm/uid_1000/job_7/step_0/task_0", True),
+        ("/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0", True),
+        ("/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_0/user/task_0", True),  # from Slurm 26.05
+        ("/system.slice/slurmstepd.scope/system", False),
+        ("/system.slice/slurmd.service", False),
+    ],
+)
+def test_the_recipes_pattern_fits_each_of_slurms_layouts(named, monkeypatch, path, is_job):
+    [selector] = loading.parse(blocks(REPOSITORY / "docs/recipes.md", "toml")[0].encode(), None).jobs
+    monkeypatch.setattr(selecting, "read_optional", lambda _file: f"0::{path}\n".encode())
+    assert bool(selector_for(named(sys.executable), [selector])) == is_job
