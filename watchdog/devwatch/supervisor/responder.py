@@ -46,6 +46,7 @@ class Response:
     inexact_after: float | None = None  # as the daemon asks
     save: Result | None = None  # how the culprit's checkpoint ended
     memory: str | None = None  # the kind that is short: "host" or "device"
+    asked_by: str = "daemon"  # if no rule did; or "node", for another node of the job
     finished: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -291,6 +292,6 @@ class Responder:
 
 
 def _subject(action: Action, response: Response, job: LiveJob | None) -> dict[str, Any]:
-    cause = {"rule": response.rule.name} if response.rule else {"asked_by": "daemon"}
+    cause = {"rule": response.rule.name} if response.rule else {"asked_by": response.asked_by}
     about = {"job": job.name, "pid": job.pid} if job else {}
     return {"action": action.name, "signal": getattr(action, "signal", None), **cause, **about}

@@ -28,10 +28,13 @@ from devwatch.protocol import TRAININGS_FOLDER, TRY_VARIABLE
 
 Owner = dict[str, Any]
 
-# What a requeue, a launcher or a new shell changes, and that does not say what is trained.
+# What a requeue, a launcher, a new pod or a new shell changes, and that does not say what is trained.
+# The index in a Slurm array often does.
 _VOLATILE = re.compile(
+    r"(?!SLURM_ARRAY_TASK_ID$)"
     r"(DEVWATCH|SLURMD?|SRUN|SBATCH|PBS|LSB|SGE|PMIX?|OMPI|I_MPI|HYDRA|TORCHELASTIC|MASTER|GROUP|ROLE|LOCAL|NCCL"
-    r"|GLOO|SSH|XDG|DBUS|KUBERNETES|POD|NODE|TERM|TMUX|SYSTEMD|KMP|_+\w*)(_.*)?"
+    r"|GLOO|SSH|XDG|DBUS|KUBERNETES|K8S|PET|POD|NODE|TERM|TMUX|SYSTEMD|KMP|_+\w*)(_.*)?"
+    r"|.*_(POD|NODE)_(NAME|UID|RANK)|.*_SERVICE_PORT_\w+|.*(_IP|_HOSTNAME)"
     r"|.*(_VISIBLE_DEVICES|_PORT|_ADDR|_HOST|_PID|_TOKEN|_API_KEY|PATH)|.*_PORT_\d+_\w+"
     r"|HOST(NAME)?|(OLD)?PWD|SHLVL|TMP(DIR)?|RANK|WORLD_SIZE|DISPLAY|COLUMNS|LINES|STY|KRB5CCNAME"
     r"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|INVOCATION_ID|JOURNAL_STREAM"
@@ -187,10 +190,10 @@ def _begin(optimizers: Iterable[Any]) -> None:
 
 def _claim(owner: Owner) -> IO[bytes]:
     marks, key = folders.home().with_name(TRAININGS_FOLDER), _key(owner)
-    # Each of torchrun's own restarts is a try too.
-    claims = marks / f"try-{os.environ.get(TRY_VARIABLE)}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     marks.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    claims.mkdir(parents=True, exist_ok=True)
+    marks.mkdir(exist_ok=True)
+    claims = marks / f"try-{os.environ.get(TRY_VARIABLE)}-{_torchrun_restarts(marks)}"
+    claims.mkdir(exist_ok=True)
     with (marks / "lock").open("ab") as turn:
         _lock(turn, fcntl.LOCK_EX)
         earlier = list(claims.iterdir())
@@ -207,6 +210,20 @@ def _claim(owner: Owner) -> IO[bytes]:
         own = (claims / name_of(owner)).open("ab")
         _lock(own)
         return own
+
+
+def _torchrun_restarts(marks: Path) -> str:
+    """Each of torchrun's own restarts is a try too, but it does not count those that another node caused.
+
+    Such a worker has the same error file as the one that it replaces, and a session of its own.
+    """
+    counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return f"{counted}-0"
+    with (marks / f"workers-{_digest(error_file)}").open("a+") as file:
+        print(os.getsid(0), file=file, flush=True)
+        file.seek(0)
+        return f"{counted}-{len(set(file)) - 1}"
 
 
 def _lock(file: IO[bytes], how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
