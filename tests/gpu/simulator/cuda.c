@@ -247,6 +247,16 @@ int cuDeviceGetCount(int *count) { return *count = device_count(), cudaSuccess; 
 int cuCtxGetCurrent(void **context) { return *context = has_context[selected] ? &has_context[selected] : NULL, cudaSuccess; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = has_context[device], cudaSuccess; }
 
+/* Pinning makes memory resident. SIMULATED_PIN_LIMIT is the most bytes that one call may pin. */
+int cuMemHostRegister_v2(char *start, size_t bytes, unsigned flags) {
+    if (!has_context[selected]) return cudaErrorDeviceUninitialized;
+    if (getenv("SIMULATED_PIN_LIMIT") && bytes > (size_t)atoll(getenv("SIMULATED_PIN_LIMIT"))) return cudaErrorMemoryAllocation;
+    for (volatile char *page = start; page < start + bytes; page += getpagesize()) *page = *page;
+    return cudaSuccess;
+}
+ANSWER(cuMemHostUnregister, cudaSuccess)
+int cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned flags) { return *on_device = on_host, cudaSuccess; }
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *status) {
     if (!(*function = dlsym(RTLD_DEFAULT, name))) *function = answer_unsupported_driver_call;
