@@ -11,6 +11,7 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
     to the job
       request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result),
                 patience (how long a job that is not training may put off a save)
+      spill     bytes: how much RAM the process may take, in answer to its `spill_requested` event
     from the daemon to an `exec`, also
       request   before_stop, program (the top PID, where only a part of the job is meant)
       signalled ended (by `stop` or `kill`, not just by a `signal` action)
@@ -34,6 +35,7 @@ SYSTEM_SOCKET = "/run/devwatch/devwatch.sock"
 DAEMON_VARIABLE = "DEVWATCH_SOCKET"  # where the daemon listens, if not in the usual place
 EXEC_VARIABLE = "DEVWATCH_EXEC_SOCKET"  # set by `exec` for its job
 DRY_RUN_VARIABLE = "DEVWATCH_DRY_RUN"  # likewise
+SPILL_VARIABLE = "DEVWATCH_SPILL"  # likewise, in bytes
 TRY_VARIABLE = "DEVWATCH_TRY"  # differs each time that `exec` starts its job
 TRAININGS_FOLDER = ".trainings"  # in a run's folder: which trainings have begun, and which have ended
 DEFAULT_OUTPUT_DIR = "devwatch-output"

@@ -19,6 +19,8 @@ OBSERVE_SECONDS = 1.0
 _uuids: dict[tuple[str, int], str | None] = {}
 _mps_counters: dict[str, Any] = {}
 _observe_at = 0.0
+# By CUDA device: the RAM of `--spill` that torch counts as reserved, and as allocated.
+spill_bytes: dict[int, tuple[int, int]] = {}
 
 
 def any_in_use() -> bool:
@@ -97,6 +99,11 @@ def initialised() -> list[tuple[str, Any]]:
     ]
 
 
+def cuda_in_use() -> set[int]:
+    """The indexes of the NVIDIA GPUs on which torch holds memory."""
+    return {index for kind, _, index in _in_use() if kind == "cuda"}
+
+
 def _in_use() -> list[tuple[str, Any, int]]:
     """Only devices that hold memory: a call on any other would open a context there."""
     return [
@@ -112,9 +119,11 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
         stats = module.memory_stats_as_nested_dict(index)
     except (RuntimeError, AttributeError):  # a pluggable allocator keeps none, nor did XPU before torch 2.5
         return {"reserved": 0}
+    spill_reserved, spill_allocated = spill_bytes.get(index, (0, 0))
+    reserved = max(0, stats["reserved_bytes"]["all"]["current"] - spill_reserved)
     return {
-        "allocated": stats["allocated_bytes"]["all"]["current"],
-        "reserved": stats["reserved_bytes"]["all"]["current"],
+        "allocated": max(0, min(reserved, stats["allocated_bytes"]["all"]["current"] - spill_allocated)),
+        "reserved": reserved,
         "retries": stats.get("num_alloc_retries"),
     }
 

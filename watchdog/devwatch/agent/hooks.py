@@ -54,6 +54,37 @@ def call_after(owner: type, method: str, callback: Callable[[Any], None]) -> Non
     setattr(owner, method, wrapper)
 
 
+def called_within(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run inside `with context()`."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        with context():
+            return function(*arguments, **options)
+
+    return wrapper
+
+
+class CallWatch:
+    """Calls back before each of this thread's next `count` calls of C functions, unless it is being profiled."""
+
+    def __init__(self, callback: Callable[[], None], count: int) -> None:
+        self._callback, self._left = callback, count
+        _leave_uncompiled(CallWatch._on_event, callees_too=True)
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+
+    def close(self) -> None:
+        self._left = 0
+
+    def _on_event(self, _frame: object, event: str, _argument: object) -> None:
+        if event == "c_call" and self._left:
+            self._left -= 1
+            self._callback()
+        if not self._left:
+            sys.setprofile(None)
+
+
 class ForwardWatch:
     """Calls back with each module that is called, and its inputs. That is slow, so it is on only while needed.
 

@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from devwatch import protocol
 from devwatch.agent import caches, devices, tracking
@@ -33,6 +33,9 @@ from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
 from devwatch.model import Level, Result
+
+if TYPE_CHECKING:
+    from devwatch.agent.spill.spiller import Spiller
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -76,7 +79,14 @@ class Agent:
         self._has_stepped = False
 
     def after_step(self, optimizer: Any) -> None:
-        self.checkpointer.stepped_at = time.monotonic()
+        now, before = time.monotonic(), self.checkpointer.stepped_at
+        self.checkpointer.stepped_at = now
+        if _spiller is not None:
+            if self._has_stepped:
+                _spiller.usage.step_seconds.append(now - before)
+            if _spiller.wants_next_step or _spiller.pools.canaries != _spiller.pools.intact:
+                _spiller.after_step(self.checkpointer.save_at_next_boundary)
+                self.checkpointer.stepped_at = time.monotonic()
         try:  # noqa: SIM105 - suppress() is slow, and this runs at every step
             self.checkpointer.weights.take(optimizer)
         except Exception:  # noqa: BLE001
@@ -108,6 +118,8 @@ class Agent:
         self.checkpointer.stepped_at += time.monotonic() - began
 
     def _accept(self, message: protocol.Message) -> None:
+        if message["type"] == "spill" and _spiller is not None:
+            _spiller.pools.grants.put(int(message["bytes"]))
         if message["type"] != "request":
             return
         request = Request(self.link, message)
@@ -126,6 +138,8 @@ class Agent:
         patience = STEP_PATIENCE_SECONDS if steps.taken else 0.0
         waiting = any(request.waited >= patience for request in list(self._queue.waiting))
         self._forward.switch(on=waiting and _torch_is_ready)
+        if _spiller is not None:
+            _spiller.tick()
         if time.monotonic() >= self._report_due:
             self._report_state()
 
@@ -148,6 +162,7 @@ _agent: Agent | None = None
 _installed = False
 _torch_is_ready = False
 _graphs: GraphSteps | None = None
+_spiller: Spiller | None = None
 
 
 def attach() -> None:
@@ -201,7 +216,7 @@ def _hook_torch() -> None:
     _torch_is_ready = True
     tracking.install()
     hook_spawned_ranks(_on_rank_error)
-    hook_loaders(steps.end_pass)
+    hook_loaders(_end_pass)
     _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
     if not can_watch_forward():
         emit(
@@ -209,6 +224,25 @@ def _hook_torch() -> None:
             "warning",
             detail="this torch hides forward passes, so fewer saves are exact",
         )
+    if os.environ.get(protocol.SPILL_VARIABLE) and os.environ.get(protocol.EXEC_VARIABLE):
+        _start_spiller(int(os.environ[protocol.SPILL_VARIABLE]))
+
+
+def _start_spiller(size: int) -> None:
+    global _spiller
+    from devwatch.agent.spill import spiller
+
+    def attach_and_emit(event: str, level: Level = "info", /, **fields: Any) -> None:
+        attach()  # a forked rank needs its spill before its first step
+        emit(event, level, **fields)
+
+    _spiller = spiller.start(size, attach_and_emit)
+
+
+def _end_pass() -> None:
+    steps.end_pass()
+    if _spiller is not None:
+        _spiller.look()  # an evaluation may be over before the listener's next tick
 
 
 def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -249,6 +283,8 @@ def _on_rank_error(error: BaseException) -> None:
 
 
 def _at_exit() -> None:
+    if _spiller is not None:
+        _spiller.at_exit()
     if _agent is not None:
         _agent.checkpointer.at_exit()
 
@@ -258,3 +294,5 @@ def _forget_agent() -> None:
     if _agent is not None:
         _agent.abandon_after_fork()
         _agent = None
+    if _spiller is not None:
+        _spiller.start_afresh()

@@ -40,6 +40,9 @@ def _exec(parser: argparse.ArgumentParser) -> None:
     _supervising(parser)
     parser.add_argument("--limit", metavar="SIZE", help="the most memory that the job may hold, such as 8GiB")
     parser.add_argument(
+        "--spill", metavar="SIZE", help="the RAM that each process may overflow into when its GPU is full"
+    )
+    parser.add_argument(
         "--restarts", metavar="N", type=int, default=0, help="start a rescued job again, N times at most"
     )
     parser.add_argument(

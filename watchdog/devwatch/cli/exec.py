@@ -21,6 +21,7 @@ from devwatch.launcher.launching import Launch, end_as
 from devwatch.launcher.run_folder import RunFolder
 from devwatch.outputs.log import EventLog
 from devwatch.policy.messages import Exit
+from devwatch.policy.spill import LEAST_SPILL_BYTES
 from devwatch.protocol import DEFAULT_OUTPUT_DIR
 from devwatch.supervisor.wrapper import Wrapper
 
@@ -35,6 +36,7 @@ def main(arguments: Namespace) -> NoReturn:
     if arguments.resume and not Path(arguments.resume).exists():
         raise UserError(f"--resume: {arguments.resume} does not exist")
     fractions, limit = limits.read_fractions(os.environ), _limit(flags)
+    spill = _spill(flags, limit)
     settings, log_file = resolve(flags), options.open_log_file(flags)
 
     outcome = None
@@ -50,6 +52,7 @@ def main(arguments: Namespace) -> NoReturn:
             resume_dir=arguments.resume and Path(arguments.resume).absolute(),
             save_on_sigterm=any(rule.on_signal and rule.saves for rule in settings.config.rules),
             dry_run=settings.config.dry_run,
+            spill=spill,
         )
         path = folder.path if folder else None
         launch = Launch(
@@ -57,7 +60,7 @@ def main(arguments: Namespace) -> NoReturn:
         )
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited ignored, the job's status would be lost
         stack.callback(launch.relay.close)
-        launch.start()
+        launch.start(spill)
         outcome = _supervise(launch, settings, log_file)
     end_as(outcome.status)
 
@@ -87,6 +90,18 @@ def _limit(flags: dict[str, object]) -> int | None:
         if (limit := parse_size(text)) < 1 << 20:
             raise ValueError(f"{text} is under 1MiB, which no job fits in")
     return limit
+
+
+def _spill(flags: dict[str, object], limit: int | None) -> int | None:
+    origin, text = options.choose("spill", flags)
+    if text is None:
+        return None
+    with located(origin):
+        if (size := parse_size(text)) < LEAST_SPILL_BYTES:
+            raise ValueError(f"{text} is under {LEAST_SPILL_BYTES >> 20}MiB, the smallest spill")
+        if limit and size >= limit:
+            raise ValueError(f"{text} does not fit under --limit, which counts the spill too")
+    return size
 
 
 def _claim_folder(flags: dict[str, object], argv: list[str]) -> tuple[RunFolder | None, str | None]:

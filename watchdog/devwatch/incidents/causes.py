@@ -16,6 +16,7 @@ Kind = Literal[
     "shm_full",
     "spike",
     "device_full",
+    "spilled",
     "fragmentation",
     "neighbour",
     "tight_fit",
@@ -39,6 +40,8 @@ class Cause(NamedTuple):
 def find_cause(evidence: Evidence) -> Cause:
     """Never "kernel_oom_kill": after one, this returns what filled the pool."""
     failure, reading = evidence.failure.kind if evidence.failure else None, evidence.reading
+    if evidence.only_spilled:
+        return Cause("spilled")
     if failure == "device_oom" or (reading and reading.is_device):
         return _on_device(evidence)
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):
@@ -60,7 +63,7 @@ def find_cause(evidence: Evidence) -> Cause:
 def allocator_figures(evidence: Evidence) -> tuple[int, int] | None:
     """Bytes in live tensors, and bytes reserved with none in them."""
     if (failure := evidence.failure) and failure.allocated is not None and failure.cached is not None:
-        return failure.allocated, failure.cached
+        return max(0, failure.allocated - evidence.spill_bytes), failure.cached  # torch counts all the spill
     reading = evidence.reading
     job = evidence.job_in(evidence.run_up[-1]) if reading else None
     if job and reading and (reserved := job.reserved.get(reading.pool)):

@@ -40,8 +40,13 @@ class Evidence:
 
         # The incident's time is when devwatch began to end the job, else its death, else the last firing.
         self.firing = self._decisive_firing()
+        spills = [event for event in self.events if event.event == "spilled"]
+        # A job that its spill carried, with no other memory trouble.
+        self.only_spilled = bool(spills) and not (self.was_stopped or self._died_suspiciously())
         self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
+        if self.only_spilled:
+            self.time, self.firing = spills[0].time, None
         if self.firing and (self.was_stopped or not self._died_suspiciously()):
             endings = (e for e in self.events if e.fields.get("phase") in ("stopping", "killing"))
             ending = next((event for event in endings if event.time >= self.firing.time), self.firing)
@@ -60,6 +65,12 @@ class Evidence:
     @property
     def was_restarted(self) -> bool:
         return any(self.end and event.time > self.end.time for event in self.record.events("job_restarting"))
+
+    @property
+    def spill_bytes(self) -> int:
+        """The size of the spill on each of the job's GPUs."""
+        ready = [event for event in self.events if event.event == "spill_ready"]
+        return int(ready[-1].fields.get("bytes", 0)) if ready else 0
 
     def died_of(self, number: signal.Signals) -> bool:
         return self.end is not None and signs.died_of(self.end, number)
@@ -181,7 +192,7 @@ class Evidence:
 
     def _suspect_pool(self) -> str | None:
         readings, kind = self._last_readings(), self.failure.kind if self.failure else None
-        if kind == "device_oom":
+        if kind == "device_oom" or self.only_spilled:
             suspects = [reading for reading in readings if reading.is_device]
         elif self.was_oom_killed:
             suspects = [reading for reading in readings if reading.kind in ("host", "cgroup")]

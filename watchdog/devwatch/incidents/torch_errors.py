@@ -27,6 +27,11 @@ class MemoryFailure(NamedTuple):
         lines = self.message.splitlines() or [""]
         return lines[-1] if "in DataLoader worker" in lines[0] else lines[0]
 
+    @property
+    def can_spill(self) -> bool:
+        """Whether it came from torch's CUDA allocator. cuBLAS, NCCL and Triton allocate for themselves."""
+        return self.kind == "device_oom" and "CUDA out of memory. Tried to allocate" in self.message
+
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
         message = str(fields.get("message", ""))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from devwatch import limits
-from devwatch.incidents import phrases
+from devwatch.incidents import phrases, spills
 from devwatch.incidents.causes import Cause, Kind, allocator_figures, find_cause
 from devwatch.incidents.entries import ExitEntry, VerdictEntry
 from devwatch.incidents.evidence import Evidence
@@ -19,7 +19,7 @@ from devwatch.policy import lifecycle
 from devwatch.text import format_bytes, format_seconds, signal_name
 
 MAX_ERROR_LENGTH = 200
-_BRIEF_FACTS = ("grew", "held by", "neighbour", "tried", "checkpoint")
+_BRIEF_FACTS = ("grew", "held by", "neighbour", "spilled", "tried", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,11 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
     facts = {
         "pool": evidence.reading and _pool(evidence, evidence.reading),
         "error": evidence.failure and evidence.failure.headline[:MAX_ERROR_LENGTH],
-        "allocator": _allocator(evidence),
+        "allocator": None if evidence.only_spilled else _allocator(evidence),
         "neighbour": _neighbour(evidence, cause.rise) if cause.kind == "neighbour" else None,
         "grew": _growth(evidence, cause),
         "held by": cause.suspect and cause.suspect.describe(),
+        **spills.facts(evidence),
         "tried": "; ".join(_attempts(evidence)),
         "checkpoint": _checkpoint(evidence),
         "next": _advice(evidence, cause),
@@ -66,7 +67,7 @@ def _summary(evidence: Evidence, cause: Cause) -> str:
     elif evidence.reading:
         pool = phrases.pool_name(evidence.reading)
     else:
-        pool = "the GPU" if evidence.failure else "memory"
+        pool = "the GPU" if evidence.failure or evidence.only_spilled else "memory"
     finding = phrases.FINDINGS[cause.kind].format(job=evidence.name, pool=pool)
     if evidence.job is None and cause.kind == "neighbour":
         finding = f"Room was short in {pool}, and no job was shown to be the cause"
@@ -199,8 +200,12 @@ def _advice(evidence: Evidence, cause: Cause) -> str:
         key = "leak with no holder"
     elif cause.kind == "unknown" and (evidence.was_oom_killed or evidence.failure):
         key = "unseen jump" if evidence.was_oom_killed else "unexplained error"
+    elif cause.kind == "spilled":
+        key = spills.advice_after_success(evidence)
     room = phrases.more_room(evidence.reading)
     advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
+    if with_spill := spills.advice(evidence):
+        advice += f"; {with_spill}"
     end = evidence.end
     is_unfinished = evidence.ends_abruptly or (end is not None and (end.stopped or end.status))
     if is_unfinished and not evidence.was_restarted and _last_save(evidence).get("path"):

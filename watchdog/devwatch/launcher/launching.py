@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from devwatch.errors import UserError
 from devwatch.launcher.relay import SignalRelay
-from devwatch.protocol import TRY_VARIABLE
+from devwatch.protocol import SPILL_VARIABLE, TRY_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -46,10 +46,12 @@ class Launch:
     folder_problem: str | None
     relay: SignalRelay = field(default_factory=SignalRelay)
     process: subprocess.Popen[bytes] = field(init=False)
+    spill: int | None = field(init=False)
 
-    def start(self) -> None:
+    def start(self, spill: int | None) -> None:
         _adopt_orphans()
-        self.process = spawn(self.argv, {**self.environ, TRY_VARIABLE: os.urandom(6).hex()})
+        self.spill, environ = spill, {**self.environ, TRY_VARIABLE: os.urandom(6).hex()}
+        self.process = spawn(self.argv, environ | ({SPILL_VARIABLE: str(spill)} if spill else {}))
         self.relay.start(self.process)
 
 

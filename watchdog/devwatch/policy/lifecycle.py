@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from devwatch.config.schema import Checkpoint, Kill, Stop
 from devwatch.model import Result
 from devwatch.policy import messages as m
-from devwatch.policy import timing
+from devwatch.policy import spill, timing
 from devwatch.policy.messages import Command, Finish, Pressure, Progress, Request
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: a scheduler may requeue on it
@@ -78,6 +78,8 @@ class JobState(NamedTuple):
     stopped: bool = False  # by devwatch
     signalled_at: float = -math.inf
     ran_out_of_memory: bool = False
+    wanted_spill: int | None = None  # for the next try, after a GPU allocation has failed
+    spill_is_capped: bool = False  # this try got less than it asked for
     progress: Progress = Progress()
     exit: m.Exited | None = None
     restarting: bool = False
@@ -382,6 +384,8 @@ def _reported(state: JobState, event: m.Reported, _now: float) -> Step:
     progress, number = state.progress, event.fields.get("step")
     if event.event == "job_error":
         return state._replace(ran_out_of_memory=True), []
+    if event.event in ("spill_reduced", "spill_unavailable"):
+        return state._replace(spill_is_capped=True), []
     if event.event == "checkpoint_saved" and event.fields.get("bytes"):  # else the script saved by itself
         progress = progress._replace(saved_step=number)
         if event.fields.get("resumed") is False:  # a later training, such as the next fold, counts from 0
@@ -398,6 +402,12 @@ def _reported(state: JobState, event: m.Reported, _now: float) -> Step:
     return state._replace(progress=progress), []
 
 
+def _allocation_failed(state: JobState, event: m.AllocationFailed, _now: float) -> Step:
+    """Of several ranks' failures, the largest counts."""
+    size = spill.size_after_failure(event.requested, event.allocated, state.progress.spill)
+    return state._replace(wanted_spill=max(size, state.wanted_spill or 0)), []
+
+
 def _exited(state: JobState, event: m.Exited, now: float) -> Step:
     """Whose fault it was is settled here, however long the rule's other actions go on."""
     stopped = state.stopped or now - state.signalled_at < SIGNAL_BLAME_SECONDS
@@ -408,17 +418,19 @@ def _exited(state: JobState, event: m.Exited, now: float) -> Step:
 def _settled(state: JobState, event: m.Settled, _now: float) -> Step:
     assert state.exit is not None
     status = STOPPED_STATUS if state.stopped else state.exit.returncode or 0
-    left, saved, resumed, _ = state.progress
+    left, saved, resumed, _, spill_size = state.progress
+    larger_spill = None if state.spill_is_capped else state.wanted_spill
     # Trainer and Lightning exit 0 when they are pre-empted, with their work unfinished.
     end = m.Exit(status, finished=status == 0 and not (event.interrupted or event.signalled))
     if left is None or event.interrupted or not (state.stopped or (status and state.ran_out_of_memory)):
         return state, [end]
     # Steps prove something only if the job counts them from our checkpoint. It may have files of its own.
-    if resumed is not None and (saved is None or saved <= resumed):
+    # And with a larger spill, the next try may get past the step at which this one died.
+    if resumed is not None and (saved is None or saved <= resumed) and not larger_spill:
         return state, [end._replace(gave_up=f"this try resumed from step {resumed}, and saved no later one")]
     if not left:
         return state, [end._replace(gave_up="no restarts are left")]
-    progress = Progress(left - 1, saved, expects_resume=saved is not None)
+    progress = Progress(left - 1, saved, expects_resume=saved is not None, spill=larger_spill or spill_size)
     return state._replace(restarting=True), [m.Restart(progress)]
 
 
@@ -454,6 +466,7 @@ _ROWS: list[tuple[tuple[Phase, ...], type, Callable[[JobState, Any, float], Step
     (_ENDING,                   m.Ended,        _ended),
     (_LIVE,                     m.Signalled,    _signalled),
     ((*_LIVE, *_ENDING, Phase.EXITED), m.Reported, _reported),
+    ((*_LIVE, *_ENDING, Phase.EXITED), m.AllocationFailed, _allocation_failed),
     ((*_LIVE, *_ENDING),        m.Exited,       _exited),
     ((Phase.EXITED,),           m.Settled,      _settled),
 ]  # fmt: skip

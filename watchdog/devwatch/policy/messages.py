@@ -92,6 +92,13 @@ class Reported(NamedTuple):
     fields: Mapping[str, Any] = {}
 
 
+class AllocationFailed(NamedTuple):
+    """torch's CUDA allocator has raised the error that the job is dying of."""
+
+    requested: int
+    allocated: int  # by tensors, at that moment
+
+
 class Exited(NamedTuple):
     returncode: int | None  # the daemon is not the parent, and cannot know it
 
@@ -171,6 +178,7 @@ class Progress(NamedTuple):
     saved_step: int | None = None  # of the last checkpoint that devwatch wrote
     resumed_step: int | None = None  # of the one that this try loaded
     expects_resume: bool = False
+    spill: int | None = None  # what each of the job's processes asks for
 
 
 class Restart(NamedTuple):
@@ -185,7 +193,7 @@ class Exit(NamedTuple):
 
 Event = (
     RuleFired | Request | Sampled | SaveStarted | SaveFinished | Confirmed | Terminated | Ended
-    | Escalated | Signalled | Reported | Exited | Settled
+    | Escalated | Signalled | Reported | AllocationFailed | Exited | Settled
 )  # fmt: skip
 Command = (
     Respond | Finish | Save | SaveAgain | Confirm | Terminate | KillTree | Escalate | PauseWorkers

@@ -28,6 +28,7 @@ class OwnJob(JobRegistry):
         self._unrelated: set[int] = set()  # children of ours that are not the job's
         self._zombies: dict[int, float] = {}
         self._guarding = anyio.Event()
+        self._spill_obstacles: set[object] = set()
 
     @property
     def job(self) -> LiveJob | None:
@@ -45,6 +46,7 @@ class OwnJob(JobRegistry):
 
     def let_go(self) -> None:
         self.jobs.clear()
+        self._spill_obstacles.clear()
         self._guarding = anyio.Event()
 
     async def admit(self, peer: Peer) -> bool:
@@ -56,6 +58,10 @@ class OwnJob(JobRegistry):
         return True
 
     def on_report(self, peer: Peer, report: Report) -> None:
+        if report.event == "spill_unavailable":  # every process that imports torch may say the same
+            if report.fields.get("detail") in self._spill_obstacles:
+                return
+            self._spill_obstacles.add(report.fields.get("detail"))
         if self.job is not None:
             fields = {key: value for key, value in report.fields.items() if key not in _RESERVED_FIELDS}
             self._emit(report.event, report.level, job=self.job.name, pid=peer.pid, **fields)

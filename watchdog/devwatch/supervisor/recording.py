@@ -135,7 +135,12 @@ class Recorder(ABC):
         job, fields = self._monitor.registry.job_with(event.fields.get("pid")), event.fields
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
+        if event.name == "spill_totals":  # there may be one a step, and each replaces the last
+            self.note((event.name, fields.get("pid")), entry)
+            return
         self._write(self.history.add_event(entry))
+        if event.name == "spilled":
+            self.on_trouble(entry.job, None)
         if job and event.name in ("rule_fired", "job_error"):
             self._follow(job).processes.publish()
             self._follow(job).has_raised |= event.name == "job_error"

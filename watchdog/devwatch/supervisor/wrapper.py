@@ -10,6 +10,7 @@ import anyio
 from devwatch import __version__
 from devwatch.actions.turns import Turns
 from devwatch.config.settings import Settings
+from devwatch.incidents.torch_errors import MemoryFailure
 from devwatch.launcher.environment import lost_agent
 from devwatch.launcher.launching import Launch
 from devwatch.model import Event, Level
@@ -23,10 +24,12 @@ from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.daemon_link import DaemonLink
 from devwatch.supervisor.exec_incident import ExecIncident
 from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.spill_grants import SpillGrants
 from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
 PENDING_MESSAGES_SECONDS = 0.5
+_REPORTED = ("checkpoint_saved", "checkpoint_resumed", "job_error", "spill_reduced", "spill_unavailable")
 _NO_AGENT_HINT = "it starts when Python imports torch, unless -I, -E or -S is given, or at devwatch.attach()"
 _LOST_AGENT = (
     "the job replaced PYTHONPATH, so process {} has no agent and cannot be saved; "
@@ -56,8 +59,8 @@ class Wrapper:
                 tasks, self._monitor, self._incident, log, self._settings, launch.listener
             )
             self._monitor.observers.append(self._report_training)
-            log.listeners.append(self._report)
-            progress = m.Progress(launch.restarts or None)
+            log.listeners += [self._report, SpillGrants(tasks, self._monitor, log.emit).hear]
+            progress = m.Progress(launch.restarts or None, spill=launch.spill)
             while isinstance(outcome := await self._guard(progress), m.Restart):
                 progress = outcome.progress
                 log.emit(
@@ -65,8 +68,9 @@ class Wrapper:
                     "warning",
                     step=progress.saved_step,
                     restarts_left=progress.restarts_left,
+                    spill_bytes=progress.spill,
                 )
-                launch.start()
+                launch.start(progress.spill)
             end = outcome
             if end.gave_up:
                 log.emit("restarts_ended", "error", detail=end.gave_up)
@@ -128,7 +132,7 @@ class Wrapper:
             state=JobState(progress=progress),
         )
         await self._registry.guard(job)
-        self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit)
+        self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit, spill_bytes=progress.spill)
         if job.limit and any(holding.has_files for holding in job.memory.measurement.resident.values()):
             self._log.emit("limit_approximate", "warning", detail=_APPROXIMATE)
         return job
@@ -146,10 +150,11 @@ class Wrapper:
             suspect = pid
 
     def _report(self, event: Event) -> None:
-        if event.name in ("checkpoint_saved", "checkpoint_resumed", "job_error") and (
-            job := self._registry.job
-        ):
+        if event.name in _REPORTED and (job := self._registry.job):
             self._supervisor.executor.post(job, m.Reported(event.name, event.fields))
+            if event.name == "job_error" and (failure := MemoryFailure.of(event.fields)).can_spill:
+                failed = m.AllocationFailed(failure.requested or 0, failure.allocated or 0)
+                self._supervisor.executor.post(job, failed)
 
     def _report_training(self) -> None:
         if (job := self._registry.job) and any(peer.steps for peer in job.agents):

@@ -1,6 +1,6 @@
-"""When to save: on a request, on SIGTERM, or as the job dies of a memory error.
+"""When to save: on a request, on SIGTERM, after the first spill, or as the job dies of a memory error.
 
-The first two wait for a step boundary, on which all ranks agree. When their time is nearly up (a long
+The first three wait for a step boundary, on which all ranks agree. When their time is nearly up (a long
 validation, a rank that does not answer) they settle for the last whole step's weights, as a crash must.
 
     IDLE -> REQUESTED -> STEPPED -> SAVING -> IDLE
@@ -79,6 +79,7 @@ class Checkpointer:
         self._saves_on_sigterm = self._unasked and bool(os.environ.get("DEVWATCH_SAVE_ON_SIGTERM"))
         self._requests: dict[Request, bool] = {}  # whichever thread pops a request answers it
         self._sigterm_at: float | None = None
+        self._is_save_due = False  # with no request
         self._save: Save | None = None
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
@@ -150,6 +151,9 @@ class Checkpointer:
             if self._save is None and self._sigterm_at is None:
                 self._release_signals()
 
+    def save_at_next_boundary(self) -> None:
+        self._is_save_due = self.wants_next_step = True
+
     def after_step(self) -> None:
         if self.phase is Phase.SAVING or devices.capturing():
             return
@@ -191,7 +195,7 @@ class Checkpointer:
             self.guard(self._stop_putting_off, [], "the job was ending")
 
     def abandon_after_fork(self) -> None:
-        self._unasked, self._sigterm_at = False, None
+        self._unasked, self._sigterm_at, self._is_save_due = False, None, False
         self._requests.clear()
         self._signals.abandon_after_fork()
         if self.boundary is not None:
@@ -281,7 +285,7 @@ class Checkpointer:
             self._conclude(result)
 
     def _conclude(self, result: Result) -> None:
-        requests = list(self._requests)
+        requests, self._is_save_due = list(self._requests), False
         if result.outcome == "done":
             self._saved = steps.taken, result
         elif not requests:
@@ -302,7 +306,7 @@ class Checkpointer:
     # On either
 
     def is_wanted(self) -> bool:
-        return bool(self._requests) or self._sigterm_at is not None
+        return bool(self._requests) or self._sigterm_at is not None or self._is_save_due
 
     def _would_settle(self) -> bool:
         if not steps.taken:  # only the script's callbacks can save, and any safe point will do

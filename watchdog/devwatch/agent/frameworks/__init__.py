@@ -5,13 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import FrameType
 
-from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.base import Framework, Wrap
 from devwatch.agent.frameworks.deepspeed import DeepSpeed
 from devwatch.agent.frameworks.hugging_face import HuggingFace
 from devwatch.agent.frameworks.lightning import Lightning
 from devwatch.agent.stack import module_of, variables_of
 
-__all__ = ["FILE_NAMES", "HIDING_MODULES", "UNINTERRUPTIBLE", "Framework", "frameworks_in"]
+__all__ = [
+    "FILE_NAMES",
+    "HIDING_MODULES",
+    "UNINTERRUPTIBLE",
+    "Framework",
+    "frameworks_in",
+    "is_evaluating",
+    "wrap_batch_size_finders",
+]
 
 _ADAPTERS = (HuggingFace, Lightning, DeepSpeed)
 _BY_ENTRY_POINT = {entry: adapter for adapter in _ADAPTERS for entry in adapter.entry_points}
@@ -27,3 +35,13 @@ def frameworks_in(frames: Iterable[FrameType]) -> list[Framework]:
         for frame in frames
         if (adapter := _BY_ENTRY_POINT.get((module_of(frame), frame.f_code.co_name)))
     ]
+
+
+def is_evaluating(frames: Iterable[FrameType]) -> bool:
+    places = {(module_of(frame), frame.f_code.co_name) for frame in frames}
+    return any(places.intersection(adapter.evaluation_points) for adapter in _ADAPTERS)
+
+
+def wrap_batch_size_finders(wrap: Wrap) -> None:
+    for adapter in _ADAPTERS:
+        adapter.wrap_batch_size_finder(wrap)

@@ -8,15 +8,22 @@ from typing import Any
 
 from devwatch.agent.checkpoint.ranks import Group
 
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Framework:
     name: str
     entry_points: tuple[tuple[str, str], ...]  # the modules and methods that are on the stack when it steps
+    evaluation_points: tuple[tuple[str, str], ...] = ()  # likewise, when it evaluates
     file_name: str | None = None  # of its own save, in a checkpoint's folder
     hides_state = False  # it keeps the real weights to itself, and calls the optimizer several times a step
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        """Has each search for the largest batch that fits run through `wrap(search)`, if it has such a search."""
 
     def step(self) -> int:
         """Its own count, which goes on from where it resumed."""

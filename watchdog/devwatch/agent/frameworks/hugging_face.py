@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
+import sys
 from pathlib import Path
+from typing import Any
 
 from devwatch.agent.checkpoint import files, folders
 from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
-from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.base import Framework, Wrap
+from devwatch.agent.import_watch import when_imported
+
+_FINDER_MODULE = "accelerate.utils.memory"
 
 
 class HuggingFace(Framework):
     name = "Trainer"
     file_name: str = "trainer"
     entry_points = (("transformers.trainer", "train"),)
+    evaluation_points = (("transformers.trainer", "evaluation_loop"),)
     _MARK = ".saved-by-devwatch"
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        """Accelerate's, which Trainer's `auto_find_batch_size` uses too."""
+
+        def replace() -> None:
+            module: Any = sys.modules[_FINDER_MODULE]
+            original = module.find_executable_batch_size
+
+            @functools.wraps(original)
+            def find(function: Any = None, *arguments: Any, **options: Any) -> Any:
+                search = original(function, *arguments, **options)
+                return search if function is None else wrap(search)  # with no function, it comes here again
+
+            module.find_executable_batch_size = find
+
+        when_imported(_FINDER_MODULE, replace)
 
     def step(self) -> int:
         return int(self.trainer.state.global_step)

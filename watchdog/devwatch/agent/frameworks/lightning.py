@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 from devwatch.agent.checkpoint import files
 from devwatch.agent.checkpoint.ranks import Group
-from devwatch.agent.frameworks.base import Framework
+from devwatch.agent.frameworks.base import Framework, Wrap
+from devwatch.agent.import_watch import when_imported
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -18,6 +20,16 @@ class Lightning(Framework):
     name = "Lightning"
     file_name: str = "lightning.ckpt"
     entry_points = tuple((f"{package}.trainer.trainer", "fit") for package in _PACKAGES)
+    evaluation_points = tuple((f"{package}.loops.evaluation_loop", "run") for package in _PACKAGES)
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        def replace(module: str) -> None:
+            finder = sys.modules[module].BatchSizeFinder
+            finder.scale_batch_size = wrap(finder.scale_batch_size)
+
+        for module in (f"{package}.callbacks.batch_size_finder" for package in _PACKAGES):
+            when_imported(module, functools.partial(replace, module))
 
     def step(self) -> int:
         return int(self.trainer.global_step)

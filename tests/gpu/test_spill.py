@@ -1,0 +1,99 @@
+"""Scripts that die on a 256 MiB GPU finish under `--spill` or `--restarts`, with the weights of a large GPU."""
+
+import fcntl
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import MiB
+
+SCRIPT = Path(__file__).parent / "scripts/troubles.py"
+SLOW = 170  # seconds, for several starts of CUDA torch on a busy machine
+# By trouble: the step that spills first, and how often the verdict says that it happened.
+TROUBLES = {
+    "long_batch": (4, "1 of 8 steps"),
+    "evaluation": (None, "1 of 8 steps|1 evaluation"),  # a quick one may count with the step after it
+    "backward_spike": (4, "1 of 8 steps"),
+    "fragmentation": (4, "1 of 8 steps"),
+    "never_fits": (1, "8 of 8 steps"),
+    "optimizer_state": (1, "8 of 8 steps"),
+    "neighbour": (4, "5 of 8 steps"),
+    "trainer": (5, "1 evaluation"),
+}
+
+
+def weights_in(output):
+    return dict(re.findall(r"(?m)^weights (\w+) (\w+)$", output))
+
+
+@pytest.fixture
+def large_gpu_weights(gpu, start, tmp_path_factory, worker_id):
+    """The first test that needs them computes them for all workers."""
+    folder = tmp_path_factory.getbasetemp()
+    with ((folder if worker_id == "master" else folder.parent) / "large-gpu-weights").open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if not (output := file.read()):
+            gpu(2048)
+            job = start(sys.executable, SCRIPT, "--alone", *TROUBLES)
+            job.wait(SLOW)
+            assert weights_in(job.stdout).keys() == TROUBLES.keys(), job.stderr
+            file.write(output := job.stdout)
+    return weights_in(output)
+
+
+def test_each_dies_bare(gpu, start):
+    gpu(256)
+    job = start(sys.executable, SCRIPT, *TROUBLES)
+    job.wait(SLOW)
+    tracebacks = dict(re.findall(r"(?ms)^Process (\w+):$(.*?^torch.OutOfMemoryError: .*?$)", job.stderr))
+    assert tracebacks.keys() == TROUBLES.keys(), job.stderr
+    assert not weights_in(job.stdout)
+    # Each dies of the trouble that it is named for.
+    assert "in evaluate" in tracebacks["evaluation"]
+    assert "in evaluation_loop" in tracebacks["trainer"]
+    assert "run_backward" in tracebacks["backward_spike"]
+    assert "adam.py" in tracebacks["optimizer_state"]
+    assert float(re.search(r"([\d.]+) MiB is reserved by PyTorch but", tracebacks["fragmentation"])[1]) > 150
+
+
+@pytest.mark.timeout(2 * SLOW)
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_each_finishes_under_spill(trouble, large_gpu_weights, gpu, devwatch):
+    lag = int(not gpu(256).is_simulated)  # a real GPU may write to the spill after the step's hook has run
+    job = devwatch("exec", "--spill", "384MiB", "--", sys.executable, SCRIPT, trouble)
+    assert job.wait(SLOW) == 0, job.stderr
+    assert weights_in(job.stdout) == {trouble: large_gpu_weights[trouble]}
+
+    step, how_often = TROUBLES[trouble]
+    [spilled], saved = job.events("spilled"), job.events("checkpoint_saved")[0]
+    assert spilled["step"] - (step or 3) in range(2 if step is None else 1 + lag)
+    assert MiB <= spilled["bytes"] <= 384 * MiB
+    assert saved["exact"]
+    assert saved["step"] == max(2, spilled["step"] + (spilled.get("phase") == "evaluation"))
+    assert bool(job.events("spilling_every_step")) == (
+        trouble in ("never_fits", "optimizer_state", "neighbour")
+    )
+    assert job.events("incident_written")[0]["verdict"] == "spilled"
+    assert lag or re.search(rf"spilled +({how_often}); first seen in ", job.stderr), job.stderr
+    assert ("optimizer state stayed there" in job.stderr) == (trouble == "optimizer_state")
+    if trouble == "long_batch":  # three tensors of 80 MiB are alive at once
+        assert (
+            240 <= float(re.search(r"tensors took ([\d.]+) MiB on the GPU and in RAM", job.stderr)[1]) < 330
+        )
+        assert re.search(r"slowdown +a step that spilled took .* times the usual", job.stderr)
+
+
+@pytest.mark.timeout(2 * SLOW)
+@pytest.mark.parametrize("trouble", list(TROUBLES)[:7])
+def test_each_finishes_under_restarts_alone(trouble, large_gpu_weights, gpu, devwatch):
+    gpu(256)
+    job = devwatch("exec", "--restarts", 3, "--", sys.executable, SCRIPT, trouble)
+    assert job.wait(SLOW) == 0, job.stderr
+    assert weights_in(job.stdout) == {trouble: large_gpu_weights[trouble]}
+    first, *later = [event.get("spill_bytes") for event in job.events("job_started")]
+    assert first is None
+    assert later == sorted(set(later))
+    assert f"give `--spill {later[-1] // MiB}MiB` from the start" in job.stderr

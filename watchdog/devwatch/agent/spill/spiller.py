@@ -1,0 +1,163 @@
+"""Notices when this process has spilled, reports it, and gets the job back onto the GPU.
+
+After each step the agent compares the pools' canaries, and calls `after_step` only if one is overwritten.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from devwatch.agent import devices
+from devwatch.agent.frameworks import wrap_batch_size_finders
+from devwatch.agent.hooks import ForwardWatch, Interrupt, called_within
+from devwatch.agent.spill import obstacles
+from devwatch.agent.spill.first_use import FirstUse
+from devwatch.agent.spill.pool import Pool, SpillError
+from devwatch.agent.spill.pools import Pools
+from devwatch.agent.spill.usage import Usage
+from devwatch.agent.stack import stack
+from devwatch.agent.steps import steps
+from devwatch.errors import describe
+from devwatch.model import Emit
+
+STEPLESS_SECONDS = 2.0  # after which a forward pass will do to release the cache: the job may take no steps
+
+
+def start(size: int, emit: Emit) -> Spiller | None:
+    if obstacle := obstacles.in_process():
+        _say_unavailable(emit, obstacle)
+        return None
+    return Spiller(size, emit)
+
+
+class Spiller:
+    def __init__(self, size: int, emit: Emit) -> None:
+        self._size, self._emit = size, emit
+        self._interrupt = Interrupt(self.look)
+        self._forward = ForwardWatch(lambda *_: self._guard(self._between_steps))
+        self._first_use = FirstUse(lambda: self._guard(self._cover_new_devices))
+        self._searches = 0  # for a batch size, under way
+        self.start_afresh()
+        self._first_use.install()
+        wrap_batch_size_finders(functools.partial(called_within, self._suspended))
+
+    def start_afresh(self) -> None:
+        """Also after a fork, since the parent's pools are not mapped in the child."""
+        self.pools, self.usage = Pools(self._size, self._emit), Usage(self._emit)
+        self.wants_next_step = False
+        self._is_off = self._has_asked_for_save = False
+        self._touched_at: float | None = None
+        self._busy = threading.Lock()
+
+    # On the listener's thread
+
+    def tick(self) -> None:
+        if self._is_off or self._searches:
+            return
+        now, is_touched = time.monotonic(), bool(self.pools.touched())
+        self._touched_at = (self._touched_at or now) if is_touched else None
+        is_uncovered = self._expects_devices() and bool(self.pools.new_devices())
+        if is_uncovered or (is_touched and not self.usage.has_spilled_since_step):
+            self._interrupt.request()
+        self._forward.switch(on=is_uncovered or now - (self._touched_at or now) >= STEPLESS_SECONDS)
+        self.usage.report_news()
+
+    # On the job's thread
+
+    def after_step(self, save_at_next_boundary: Callable[[], None]) -> None:
+        self._guard(self._after_step)
+        if self.usage.has_spilled and not self._has_asked_for_save:
+            self._has_asked_for_save = True
+            save_at_next_boundary()
+
+    def look(self) -> None:
+        """It may run between any two bytecodes, so it leaves the cache alone."""
+        if self._expects_devices() and sys.modules["torch.cuda"].is_initialized():
+            self._guard(self._cover_new_devices)
+        if self.pools.touched():
+            self._guard(lambda: self._notice(stack()))
+
+    def at_exit(self) -> None:
+        self._guard(lambda: self._notice(None))
+        if self.usage.has_spilled:
+            self.usage.report()
+
+    def _guard(self, work: Callable[[], None]) -> None:
+        """One thing at a time, never in a graph capture, and never at the job's expense."""
+        if self._is_off or self._searches or not self._busy.acquire(blocking=False):
+            return
+        try:
+            if not devices.capturing():
+                work()
+        except Exception as error:  # noqa: BLE001
+            # A pool that exists goes on serving, unwatched.
+            self._is_off, self.wants_next_step, self.pools.canaries, self.pools.intact = True, False, [], []
+            self._first_use.stop_watching()
+            self._forward.switch(on=False)
+            _say_unavailable(self._emit, str(error) if isinstance(error, SpillError) else describe(error))
+        finally:
+            self._busy.release()
+
+    def _expects_devices(self) -> bool:
+        """Once the job trains on a GPU, another is too rare to keep reading the allocator's statistics for."""
+        return not (steps.taken and self.pools.has_devices)
+
+    def _cover_new_devices(self) -> None:
+        if not self.pools.has_devices and (obstacle := obstacles.in_allocator()):
+            raise SpillError(obstacle)
+        if new := self.pools.new_devices():
+            self._first_use.stop_watching()
+            self._notice(stack())
+            self.pools.cover(new)
+
+    def _notice(self, frames: list[FrameType] | None) -> None:
+        if touched := self.pools.touched():
+            self.usage.note_spill(touched, frames)
+            self.wants_next_step = True
+
+    def _after_step(self) -> None:
+        began, changed = time.monotonic(), self.pools.changed()
+        for pool in changed:
+            pool.synchronize()  # the step's kernels may not have run yet
+        waited = time.monotonic() - began
+        self._notice(None)
+        has_spilled = self.usage.has_spilled_since_step
+        self.usage.note_step(self.pools.all, waited)
+        # While every step spills, a release only costs time. So it comes at the 1st, 2nd, 4th, 8th... in a row.
+        if has_spilled and self.usage.steps_in_a_row.bit_count() <= 1:
+            devices.empty_cache()
+        self.pools.apply(Pool.watch, changed)
+        self.wants_next_step = self.pools.hold_large_tensors() or bool(self.usage.state_bytes)
+        self._touched_at = None
+
+    def _between_steps(self) -> None:
+        self._forward.switch(on=False)
+        self._cover_new_devices()
+        if touched := self.pools.touched():
+            self._notice(stack())
+            devices.empty_cache()
+            self.pools.apply(Pool.watch, touched)
+            self._touched_at = None
+
+    @contextlib.contextmanager
+    def _suspended(self) -> Iterator[None]:
+        """A batch-size finder needs torch's error, or it would settle on a batch that spills at every step."""
+        self.look()
+        self._guard(lambda: self.pools.apply(Pool.suspend, self.pools.all))
+        self._searches += 1
+        try:
+            yield
+        finally:
+            self._searches -= 1
+            self._guard(lambda: self.pools.apply(Pool.resume, self.pools.all))
+            self.look()
+
+
+def _say_unavailable(emit: Emit, reason: str) -> None:
+    emit("spill_unavailable", "warning", detail=f"the job runs without --spill: {reason}")

@@ -1,0 +1,132 @@
+"""What a process's spill has been used for: where, how often, how much, and at what cost."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+from collections import deque
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from devwatch.agent.checkpoint.state import parameters_of
+from devwatch.agent.frameworks import is_evaluating
+from devwatch.agent.spill.pool import MIB, Pool
+from devwatch.agent.stack import is_inside, module_of
+from devwatch.agent.steps import is_updating_weights, steps
+from devwatch.model import Emit
+
+TIMED_STEPS = 64
+EVERY_STEP = 3  # in a row. The first may spill only because the cache was in the way
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Usage:
+    def __init__(self, emit: Emit) -> None:
+        self.step_seconds: deque[float] = deque(
+            maxlen=TIMED_STEPS
+        )  # the agent adds each; we remove the spilled
+        self.has_spilled = self.has_spilled_since_step = False
+        self.steps_in_a_row = 0
+        self.state_bytes = 0  # of weights and optimizer state in RAM
+        self._emit = emit
+        self._most_bytes = self._peak_bytes = 0  # in RAM; and of all tensors, wherever they were
+        self._steps = self._last_step = self._evaluations = self._timed_steps = 0
+        self._seconds = 0.0  # that the timed steps took
+        self._is_evaluation = self._has_warned = self._has_news = False
+
+    def note_spill(self, pools: list[Pool], frames: list[FrameType] | None) -> None:
+        """`frames` is the calling thread's stack, or None if the step is over and they no longer say where."""
+        cuda, phase = sys.modules["torch.cuda"], _phase(frames or [])
+        self._most_bytes = max(self._most_bytes, sum(pool.most_used() for pool in pools))
+        self._peak_bytes = max(self._peak_bytes, *(cuda.max_memory_allocated(pool.device) for pool in pools))
+        if not self.has_spilled_since_step:
+            self.has_spilled_since_step, self._is_evaluation = True, phase == "evaluation"
+            self._evaluations += self._is_evaluation
+        if not self.has_spilled:
+            self.has_spilled = True
+            step = steps.number if frames is None or self._is_evaluation else steps.number + 1
+            where = {"device": f"cuda:{pools[0].device}", "phase": phase, "line": _script_line(frames or [])}
+            self._emit("spilled", "warning", bytes=self._most_bytes, step=step, **where)
+        self._has_news = True
+
+    def note_step(self, pools: list[Pool], more_seconds: float) -> None:
+        self.state_bytes = _state_in(pools)
+        if self.has_spilled_since_step or self.state_bytes:
+            seconds = self.step_seconds.pop() if self.step_seconds else None  # the first step has no time
+            if self.state_bytes or not self._is_evaluation:
+                self._count_step()
+            else:
+                self.steps_in_a_row = 0
+            if seconds is not None and not self._is_evaluation:
+                self._timed_steps += 1
+                self._seconds += seconds + more_seconds
+            self._has_news = True
+        self.has_spilled_since_step = self._is_evaluation = False
+
+    def report_news(self) -> None:
+        if self._has_news:
+            self.report()
+
+    def report(self) -> None:
+        self._has_news, usual = False, list(self.step_seconds)
+        self._emit(
+            "spill_totals",
+            "debug",
+            bytes=self._most_bytes,
+            peak_bytes=self._peak_bytes,
+            state_bytes=self.state_bytes,
+            steps=self._steps,
+            all_steps=steps.taken,
+            evaluations=self._evaluations,
+            step_seconds=self._seconds / self._timed_steps if self._timed_steps else None,
+            usual_step_seconds=statistics.median(usual) if usual else None,
+        )
+
+    def _count_step(self) -> None:
+        if steps.taken == self._last_step:  # a step may call several optimizers
+            return
+        self._steps += 1
+        self.steps_in_a_row = self.steps_in_a_row + 1 if steps.taken == self._last_step + 1 else 1
+        self._last_step = steps.taken
+        if self.steps_in_a_row == EVERY_STEP and not self._has_warned:
+            self._has_warned = True
+            cause = "weights or optimizer state are in RAM" if self.state_bytes else "a step does not fit"
+            detail = f"the last {EVERY_STEP} steps all spilled, which slows training: {cause}"
+            self._emit("spilling_every_step", "warning", step=steps.number, detail=detail)
+
+
+def _state_in(pools: list[Pool]) -> int:
+    """These tensors outlive a step, so releasing the cache does not bring them back. Under 1 MiB counts as none."""
+    found: list[Any] = []
+    for optimizer in steps.optimizers():
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        found += [*parameters_of(optimizer), *(value for state in states for value in state.values())]
+    size = 0
+    for tensor in filter(sys.modules["torch"].is_tensor, found):
+        with contextlib.suppress(RuntimeError):  # a sparse tensor has no address
+            size += tensor.nbytes * any(pool.holds(tensor.data_ptr()) for pool in pools)
+    return size if size >= MIB else 0
+
+
+def _phase(frames: list[FrameType]) -> str | None:
+    if is_evaluating(frames):
+        return "evaluation"
+    if is_updating_weights(frames):
+        return "optimizer"
+    if is_inside(frames, ["torch.autograd.graph"]):
+        return "backward"
+    if any(frame.f_code.co_name == "forward" for frame in frames):
+        return "forward" if sys.modules["torch"].is_grad_enabled() else "evaluation"
+    return None
+
+
+def _script_line(frames: list[FrameType]) -> str | None:
+    """The innermost line that is not a library's."""
+    for frame in reversed(frames):
+        path = Path(frame.f_code.co_filename)
+        is_standard = module_of(frame).partition(".")[0] in sys.stdlib_module_names
+        if not (is_standard or _LIBRARY_FOLDERS.intersection(path.parts) or path.name.startswith("<")):
+            return f"{path.name}:{frame.f_lineno}"
+    return None
