@@ -20,7 +20,7 @@ TROUBLES = {
     "never_fits": (1, "8 of 8 steps"),
     "optimizer_state": (1, "8 of 8 steps"),
     "neighbour": (4, "5 of 8 steps"),
-    "trainer": (5, "1 evaluation"),
+    "trainer": (5, "2 evaluations"),  # Trainer evaluates at the end too
 }
 
 

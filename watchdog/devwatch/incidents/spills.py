@@ -81,7 +81,7 @@ def _how_often(totals: Mapping[str, Any]) -> str:
 
 
 def _peak(totals: Mapping[str, Any]) -> str:
-    text = f"up to {format_bytes(totals.get('bytes', 0))} of RAM was used"
+    text = f"{format_bytes(totals.get('bytes', 0))} of the spill was needed"
     if peak := totals.get("peak_bytes"):
         text = f"tensors took {format_bytes(peak)} on the GPU and in RAM together; {text}"
     if state := totals.get("state_bytes"):

@@ -70,6 +70,12 @@ class Spiller:
 
     # On the job's thread
 
+    def before_first_update(self) -> None:
+        """The optimizer is about to make its state. With the cache in the way, that would stay in RAM for good."""
+        self.look()
+        if self.pools.all:
+            self._guard(devices.empty_cache)
+
     def after_step(self, save_at_next_boundary: Callable[[], None]) -> None:
         self._guard(self._after_step)
         if self.usage.has_spilled and not self._has_asked_for_save:
@@ -88,7 +94,7 @@ class Spiller:
         if self.usage.has_spilled:
             self.usage.report()
 
-    def _guard(self, work: Callable[[], None]) -> None:
+    def _guard(self, work: Callable[[], object]) -> None:
         """One thing at a time, never in a graph capture, and never at the job's expense."""
         if self._is_off or self._searches or not self._busy.acquire(blocking=False):
             return
