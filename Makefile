@@ -24,6 +24,18 @@ setup: .venv/installed
 demo: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
+# These run on a real GPU if there is one, and else on the simulator.
+ON_GPU = PYTHONPATH="$(CURDIR)/watchdog:$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(shell $(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
+		|| echo $(GPU_PYTHON) -m tests.gpu.simulator --mib 1024 --)
+.PHONY: demo-gpu bench-gpu
+
+demo-gpu: $(GPU_SETUP)
+	$(ON_GPU) examples/demo-gpu.sh $(GPU_PYTHON)
+
+bench-gpu: $(GPU_SETUP)
+	$(ON_GPU) $(GPU_PYTHON) -m tests.bench.spill
+
 test: setup
 	$(MAKE) --jobs 2 lint compile-torch
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not alone"

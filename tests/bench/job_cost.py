@@ -16,16 +16,19 @@ TRAINER = """
     import ctypes, sys, time, torch
     ctypes.CDLL(None).mallopt(-1, 1 << 30), ctypes.CDLL(None).mallopt(-3, 1 << 24)  # no page faults in a step
     torch.set_num_threads(1)
-    model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)])
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128)
+    model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)]).to(sys.argv[1])
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128).to(sys.argv[1])
     for _ in sys.stdin:
         began = time.perf_counter()
         for _ in range(3):
             optimizer.zero_grad(set_to_none=False)
             model(batch).square().mean().backward()
             optimizer.step()
+        if batch.is_cuda:
+            torch.cuda.synchronize()
         print((time.perf_counter() - began) / 3, flush=True)
 """
+EXEC = [sys.executable, "-m", "devwatch", "exec"]
 CONFIG = REPOSITORY / "config/watch.toml"
 
 
@@ -52,19 +55,19 @@ def start_delay():
     yield Figure("  with a config", configured, "ms", imports * 1.5)
 
 
-def step_overhead():
+def step_overhead(device="cpu", flags=()):
     """Two trainers take turns on one core, so that a drift in the machine's speed hits both alike.
 
     Where a process's pages happen to lie changes its speed by more than the target, so it takes many pairs.
     """
     core = str(max(os.sched_getaffinity(0)))
-    trainer = ["taskset", "-c", core, sys.executable, write(Path("trainer.py"), TRAINER)]
+    trainer = ["taskset", "-c", core, sys.executable, write(Path("trainer.py"), TRAINER), device]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     slowdowns, steps = [], []
     for _ in range(PAIRS):
         with (
             subprocess.Popen(trainer, **pipes) as bare,
-            subprocess.Popen([DEVWATCH, "exec", "--", *trainer], **pipes) as guarded,
+            subprocess.Popen([*EXEC, *flags, "--", *trainer], **pipes) as guarded,
         ):
             turns = [(_turn(bare), _turn(guarded)) for _ in range(TURNS + 3)][3:]
         steps += [alone for alone, _ in turns]
@@ -74,8 +77,8 @@ def step_overhead():
     yield Figure("  its standard error", statistics.stdev(slowdowns) / PAIRS**0.5, "%")
 
 
-def hook_cost():
-    job = [DEVWATCH, "exec", "--", sys.executable, "-m", "tests.bench.step_hooks"]
+def hook_cost(device="cpu", flags=()):
+    job = [*EXEC, *flags, "--", sys.executable, "-m", "tests.bench.step_hooks", device]
     output = subprocess.check_output(job, cwd=REPOSITORY, stderr=subprocess.DEVNULL)
     first, every, step, agent, supervisor = map(float, output.split())
     yield Figure("added to the first step, to find the state", first, "ms")

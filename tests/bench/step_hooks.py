@@ -17,8 +17,8 @@ from tests.bench.figures import cpu_seconds
 ROUNDS = 1000
 
 torch.set_num_threads(1)
-model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)])
-optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128)
+model = torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(6)]).to(sys.argv[1])
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 128).to(sys.argv[1])
 optimizers = sys.modules["torch.optim.optimizer"]
 tables = [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
 

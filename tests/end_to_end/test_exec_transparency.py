@@ -66,6 +66,9 @@ def test_a_script_with_no_interpreter_line_runs(devwatch, tmp_path):
             for bad in ("abc", "0", "80", "nan")
         ],
         (["--limit", "4096"], {}, "--limit: 4096 is ambiguous"),
+        (["--spill", "8"], {}, "--spill: 8 is ambiguous"),
+        ([], {"DEVWATCH_SPILL": "1MiB"}, "DEVWATCH_SPILL: 1MiB is under 16MiB"),
+        (["--spill", "2GiB", "--limit", "2GiB"], {}, "--spill: 2GiB does not fit under --limit"),
         (["--config", "absent.toml"], {}, "absent.toml: cannot be read"),
         (["--limti", "1G"], {}, "unrecognized arguments"),
         (["--output-dir", "/proc/nowhere"], {}, "--output-dir: cannot write"),

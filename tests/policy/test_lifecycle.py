@@ -134,6 +134,10 @@ def reported(job, _phase):
     return job.state.progress.saved_step == 7
 
 
+def allocation_failed(job, _phase):
+    return job(m.AllocationFailed(GiB, 8 * GiB)) == [] and job.state.wanted_spill == 6 * GiB
+
+
 def exited(job, phase):
     finishes = [m.Finish] if phase in (Phase.POSTPONED, Phase.CONFIRMING) else []
     is_ending = phase in (Phase.STOPPING, Phase.KILLING)
@@ -152,6 +156,7 @@ CHECKS = {
     m.Ended: ended,
     m.Signalled: signalled,
     m.Reported: reported,
+    m.AllocationFailed: allocation_failed,
     m.Exited: exited,
     m.Settled: lambda job, _: job(m.Settled()) == [m.Exit(75, finished=False)],
 }
@@ -409,3 +414,46 @@ def test_a_restarted_job_that_trains_without_our_checkpoint_is_reported_once(res
     job = Job(progress=m.Progress(1, 5, expects_resume=True))
     job(m.Reported("checkpoint_resumed" if resumes else "other", {"step": 5}))
     assert len(job(m.Reported("training")) + job(m.Reported("training"))) == warnings
+
+
+# Restarting with a spill
+
+
+def after_gpu_error(progress, *events, returncode=1):
+    job = Job(progress=progress)
+    for event in (m.Reported("job_error"), m.AllocationFailed(GiB, 8 * GiB), *events):
+        job(event)
+    return job.end(returncode)
+
+
+def test_a_failed_gpu_allocation_is_restarted_with_a_spill_that_grows_even_with_no_checkpoint():
+    progress, sizes = m.Progress(3), []
+    while isinstance(outcome := after_gpu_error(progress), m.Restart):
+        progress = outcome.progress
+        sizes.append(progress.spill // GiB)
+    assert (sizes, outcome.gave_up) == ([6, 14, 30], "no restarts are left")
+
+
+def test_the_largest_failure_among_the_ranks_sizes_the_spill():
+    others = m.AllocationFailed(4 * GiB, 8 * GiB), m.AllocationFailed(MiB, MiB)
+    assert after_gpu_error(m.Progress(1), *others).progress.spill == 12 * GiB
+
+
+def test_a_larger_spill_is_tried_although_the_last_try_got_no_further():
+    assert after_gpu_error(m.Progress(2, 5, 5, spill=6 * GiB)).progress.spill == 14 * GiB
+
+
+@pytest.mark.parametrize("event", ["spill_reduced", "spill_unavailable"])
+def test_no_larger_spill_is_tried_where_this_one_could_not_be_had(event):
+    assert after_gpu_error(m.Progress(2, spill=GiB), m.Reported(event)).progress.spill == GiB
+    stuck = after_gpu_error(m.Progress(2, 5, 5, spill=GiB), m.Reported(event))
+    assert "saved no later one" in stuck.gave_up
+
+
+def test_a_restart_for_another_reason_keeps_the_spill():
+    assert Job(stopped=True, progress=m.Progress(1, spill=GiB)).end().progress.spill == GiB
+
+
+@pytest.mark.parametrize(("restarts", "returncode"), [(None, 1), (3, 0)])
+def test_a_failed_gpu_allocation_is_not_restarted_unasked_or_after_a_clean_exit(restarts, returncode):
+    assert type(after_gpu_error(m.Progress(restarts), returncode=returncode)) is m.Exit

@@ -9,9 +9,9 @@ Every message has `v` and `type`. Unknown types and fields are ignored, so addin
       result    id, outcome, detail, freed_bytes
       event     event, level, fields: something that the job's own supervisor should log
     to the job
+      spill     bytes: how much RAM the process may take, in answer to its `spill_requested` event
       request   id, action, timeout (for reaching a safe point), stopping (SIGTERM follows the result),
                 patience (how long a job that is not training may put off a save)
-      spill     bytes: how much RAM the process may take, in answer to its `spill_requested` event
     from the daemon to an `exec`, also
       request   before_stop, program (the top PID, where only a part of the job is meant)
       signalled ended (by `stop` or `kill`, not just by a `signal` action)

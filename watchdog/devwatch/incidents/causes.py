@@ -41,7 +41,8 @@ def find_cause(evidence: Evidence) -> Cause:
     """Never "kernel_oom_kill": after one, this returns what filled the pool."""
     failure, reading = evidence.failure.kind if evidence.failure else None, evidence.reading
     if evidence.only_spilled:
-        return Cause("spilled")
+        own = _own_growth(evidence)
+        return own if own.kind in ("leak", "kept_graph") and own.suspect else Cause("spilled")
     if failure == "device_oom" or (reading and reading.is_device):
         return _on_device(evidence)
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):

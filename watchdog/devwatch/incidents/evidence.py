@@ -41,12 +41,15 @@ class Evidence:
         # The incident's time is when devwatch began to end the job, else its death, else the last firing.
         self.firing = self._decisive_firing()
         spills = [event for event in self.events if event.event == "spilled"]
+        ram_was_short = any(":" not in str(firing.fields.get("source")) for firing in self.firings)
         # A job that its spill carried, with no other memory trouble.
-        self.only_spilled = bool(spills) and not (self.was_stopped or self._died_suspiciously())
+        self.only_spilled = bool(spills) and not (
+            ram_was_short or self.was_stopped or self._died_suspiciously()
+        )
         self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
         if self.only_spilled:
-            self.time, self.firing = spills[0].time, None
+            self.time, self.firing = min(self.time, spills[0].time + signs.LAST_SECONDS / 2), None
         if self.firing and (self.was_stopped or not self._died_suspiciously()):
             endings = (e for e in self.events if e.fields.get("phase") in ("stopping", "killing"))
             ending = next((event for event in endings if event.time >= self.firing.time), self.firing)

@@ -44,6 +44,7 @@ SETTLE_AFTER = 0.75  # of the time allowed
 URGENT_SECONDS = 1.0  # of patience
 STOP_WAIT_SECONDS = 3.0  # for the SIGTERM that was announced
 PROGRESS_SECONDS = 1.0
+DUE_SAVE_SECONDS = 3600.0  # for a boundary after a spill, which may have been in the last step
 _NO_BOUNDARY = "the job reached no step boundary; call devwatch.safe_point() where it may be interrupted"
 # Code that may be in a collective, or hold a lock that a save needs.
 _UNINTERRUPTIBLE = (
@@ -79,7 +80,7 @@ class Checkpointer:
         self._saves_on_sigterm = self._unasked and bool(os.environ.get("DEVWATCH_SAVE_ON_SIGTERM"))
         self._requests: dict[Request, bool] = {}  # whichever thread pops a request answers it
         self._sigterm_at: float | None = None
-        self._is_save_due = False  # with no request
+        self._save_due_at: float | None = None  # with no request
         self._save: Save | None = None
         self._saved: tuple[int, Result] | None = None
         self._progress_due = 0.0
@@ -115,6 +116,8 @@ class Checkpointer:
             if time.monotonic() >= self._progress_due:
                 self._report(save)
             return
+        if (due_at := self._save_due_at) and time.monotonic() - due_at > DUE_SAVE_SECONDS:
+            self._save_due_at = None
         for request in list(self._requests):
             if result := self._result_for_this_step():
                 self._answer(request, result)
@@ -152,7 +155,7 @@ class Checkpointer:
                 self._release_signals()
 
     def save_at_next_boundary(self) -> None:
-        self._is_save_due = self.wants_next_step = True
+        self._save_due_at, self.wants_next_step = time.monotonic(), True
 
     def after_step(self) -> None:
         if self.phase is Phase.SAVING or devices.capturing():
@@ -195,7 +198,7 @@ class Checkpointer:
             self.guard(self._stop_putting_off, [], "the job was ending")
 
     def abandon_after_fork(self) -> None:
-        self._unasked, self._sigterm_at, self._is_save_due = False, None, False
+        self._unasked, self._sigterm_at, self._save_due_at = False, None, None
         self._requests.clear()
         self._signals.abandon_after_fork()
         if self.boundary is not None:
@@ -285,7 +288,7 @@ class Checkpointer:
             self._conclude(result)
 
     def _conclude(self, result: Result) -> None:
-        requests, self._is_save_due = list(self._requests), False
+        requests, self._save_due_at = list(self._requests), None
         if result.outcome == "done":
             self._saved = steps.taken, result
         elif not requests:
@@ -306,7 +309,7 @@ class Checkpointer:
     # On either
 
     def is_wanted(self) -> bool:
-        return bool(self._requests) or self._sigterm_at is not None or self._is_save_due
+        return bool(self._requests) or self._sigterm_at is not None or self._save_due_at is not None
 
     def _would_settle(self) -> bool:
         if not steps.taken:  # only the script's callbacks can save, and any safe point will do
