@@ -19,6 +19,8 @@ OBSERVE_SECONDS = 1.0
 _uuids: dict[tuple[str, int], str | None] = {}
 _mps_counters: dict[str, Any] = {}
 _observe_at = 0.0
+# By CUDA device: the RAM of `--spill` that torch counts as reserved, and as allocated.
+spill_bytes: dict[int, tuple[int, int]] = {}
 
 
 def any_in_use() -> bool:
@@ -86,6 +88,24 @@ def empty_cache() -> int:
     return max(0, before - reserved()) + _empty_mps_cache()
 
 
+def empty_pinned_cache() -> int:
+    """torch caches page-locked RAM apart from the devices' memory. Returns the bytes given back."""
+    for _, module, index in _in_use()[:1]:
+        torch = sys.modules["torch"]
+        empty = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
+        if empty := empty or getattr(torch._C, "_host_emptyCache", None):
+            before = _pinned_bytes(module)
+            with module.device(index):  # the driver's call opens a context on the current device
+                empty()
+            return max(0, before - _pinned_bytes(module))
+    return 0
+
+
+def allocated() -> dict[tuple[Any, int], int]:
+    """The bytes in live tensors, by each device's torch module and index."""
+    return {(module, index): _counters(module, index)["allocated"] for _, module, index in _in_use()}
+
+
 def initialised() -> list[tuple[str, Any]]:
     """The kind and the torch module of each GPU runtime that has started. torch may be half imported."""
     is_rocm = getattr(sys.modules.get("torch.version"), "hip", None)
@@ -95,6 +115,11 @@ def initialised() -> list[tuple[str, Any]]:
         for kind, name in modules.items()
         if getattr(sys.modules.get(name), "is_initialized", bool)()
     ]
+
+
+def cuda_in_use() -> set[int]:
+    """The indexes of the NVIDIA GPUs on which torch holds memory."""
+    return {index for kind, _, index in _in_use() if kind == "cuda"}
 
 
 def _in_use() -> list[tuple[str, Any, int]]:
@@ -112,11 +137,18 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
         stats = module.memory_stats_as_nested_dict(index)
     except (RuntimeError, AttributeError):  # a pluggable allocator keeps none, nor did XPU before torch 2.5
         return {"reserved": 0}
+    spill_reserved, spill_allocated = spill_bytes.get(index, (0, 0))
+    reserved = max(0, stats["reserved_bytes"]["all"]["current"] - spill_reserved)
     return {
-        "allocated": stats["allocated_bytes"]["all"]["current"],
-        "reserved": stats["reserved_bytes"]["all"]["current"],
+        "allocated": max(0, min(reserved, stats["allocated_bytes"]["all"]["current"] - spill_allocated)),
+        "reserved": reserved,
         "retries": stats.get("num_alloc_retries"),
     }
+
+
+def _pinned_bytes(module: Any) -> int:
+    stats: dict[str, int] = getattr(module, "host_memory_stats", dict)()
+    return stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0))  # it was renamed
 
 
 def _uuid(kind: str, properties: Any) -> str | None:

@@ -13,12 +13,13 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from devwatch import protocol
 from devwatch.agent import caches, devices, frameworks, tracking
 from devwatch.agent.checkpoint import folders, owners, script
 from devwatch.agent.checkpoint.checkpointer import Checkpointer, Phase
+from devwatch.agent.cycles import CycleCollector
 from devwatch.agent.hooks import (
     ForwardWatch,
     GraphSteps,
@@ -29,10 +30,14 @@ from devwatch.agent.hooks import (
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import TICK_SECONDS, Link
 from devwatch.agent.loaders import passes
+from devwatch.agent.process_group import hook_process_groups
 from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
 from devwatch.agent.steps import steps
 from devwatch.model import Level, Result
+
+if TYPE_CHECKING:
+    from devwatch.agent.spill.spiller import Spiller
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -46,7 +51,7 @@ def _is_save_wanted() -> bool:
     return _agent is not None and _agent.checkpointer.is_wanted()
 
 
-def _take_snapshot() -> Result:
+def _take_snapshot(_request: Request) -> Result:
     from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
     return tensor_snapshot.take(give_way=_is_save_wanted)
@@ -54,8 +59,11 @@ def _take_snapshot() -> Result:
 
 # A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
 WORK = {
-    "synchronize": Work(caches.synchronize, caches.synchronize_while_idle),
-    "empty_cache": Work(lambda: caches.empty_cache(hurry=_is_save_wanted()), caches.empty_cache_while_idle),
+    "synchronize": Work(lambda _: caches.synchronize(), lambda _: caches.synchronize_while_idle()),
+    "empty_cache": Work(
+        lambda request: caches.empty_cache(request.memory, hurry=_is_save_wanted()),
+        lambda request: caches.empty_cache_while_idle(request.memory),
+    ),
     "census": Work(_take_snapshot, _take_snapshot),
 }
 
@@ -68,6 +76,7 @@ class Agent:
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()
+        self._cycles = CycleCollector(self.link.emit, enabled=not hello["dry_run"])
         self._forward = ForwardWatch(lambda *_: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
         self._report_due = self._steps_due = 0.0
@@ -76,13 +85,22 @@ class Agent:
         self._has_stepped = False
 
     def after_step(self, optimizer: Any) -> None:
-        self.checkpointer.stepped_at = time.monotonic()
+        now, before = time.monotonic(), self.checkpointer.stepped_at
+        self.checkpointer.stepped_at = now
+        if _spiller is not None:
+            if self._has_stepped:
+                _spiller.usage.step_seconds.append(now - before)
+            if _spiller.wants_next_step or _spiller.pools.canaries != _spiller.pools.intact:
+                _spiller.after_step(self.checkpointer.save_at_next_boundary)
+                self.checkpointer.stepped_at = time.monotonic()
         try:  # noqa: SIM105 - suppress() is slow, and this runs at every step
             self.checkpointer.weights.take(optimizer)
         except Exception:  # noqa: BLE001
             pass
         if self._queue.waiting:
             self._serve_queue()
+        if self._cycles.checks_due:
+            self._cycles.after_step()
         if self.checkpointer.wants_next_step or self.checkpointer.boundary:
             devices.observe(optimizer)
             self.checkpointer.guard(self.checkpointer.after_step)
@@ -108,6 +126,8 @@ class Agent:
         self.checkpointer.stepped_at += time.monotonic() - began
 
     def _accept(self, message: protocol.Message) -> None:
+        if message["type"] == "spill" and _spiller is not None:
+            _spiller.pools.grants.put(int(message["bytes"]))
         if message["type"] != "request":
             return
         request = Request(self.link, message)
@@ -120,12 +140,15 @@ class Agent:
 
     def _tick(self) -> None:
         self.checkpointer.tick()
+        self._cycles.tick()
         is_waiting = self.checkpointer.phase in (Phase.REQUESTED, Phase.STEPPED)
         self.link.tick_seconds = HURRIED_TICK_SECONDS if is_waiting else TICK_SECONDS
         self._queue.serve_overdue()
         patience = STEP_PATIENCE_SECONDS if steps.taken else 0.0
         waiting = any(request.waited >= patience for request in list(self._queue.waiting))
         self._forward.switch(on=waiting and _torch_is_ready)
+        if _spiller is not None:
+            _spiller.tick()
         if time.monotonic() >= self._report_due:
             self._report_state()
 
@@ -148,6 +171,7 @@ _agent: Agent | None = None
 _installed = False
 _torch_is_ready = False
 _graphs: GraphSteps | None = None
+_spiller: Spiller | None = None
 
 
 def attach() -> None:
@@ -207,6 +231,7 @@ def _hook_torch() -> None:
     hook_spawned_ranks(_on_rank_error)
     passes.install()
     frameworks.install(_checkpoint_for_framework)
+    hook_process_groups(attach, emit)
     _graphs = GraphSteps(sys.modules["torch.cuda"].CUDAGraph, _before_replay, _after_step)
     if not can_watch_forward():
         emit(
@@ -214,6 +239,21 @@ def _hook_torch() -> None:
             "warning",
             detail="this torch hides forward passes, so fewer saves are exact",
         )
+    if os.environ.get(protocol.SPILL_VARIABLE) and os.environ.get(protocol.EXEC_VARIABLE):
+        _start_spiller(int(os.environ[protocol.SPILL_VARIABLE]))
+
+
+def _start_spiller(size: int) -> None:
+    global _spiller
+    from devwatch.agent.spill import spiller
+
+    def attach_and_emit(event: str, level: Level = "info", /, **fields: Any) -> None:
+        attach()  # a forked rank needs its spill before its first step
+        emit(event, level, **fields)
+
+    _spiller = spiller.start(size, attach_and_emit)
+    if _spiller is not None:
+        passes.tracker.on_run_out = _spiller.look  # an evaluation may be over before the listener's next tick
 
 
 def _checkpoint_for_framework(settings: object, given_step: Callable[[], int]) -> Any:
@@ -227,6 +267,8 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
         is_outermost = steps.enter()
         if is_outermost and not (steps.knows(optimizer) and owners.current()):
             owners.note_optimizer(optimizer)
+            if _spiller is not None and not steps.knows(optimizer):
+                _spiller.before_first_update()
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
     if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):
@@ -260,6 +302,8 @@ def _on_rank_error(error: BaseException) -> None:
 
 
 def _at_exit() -> None:
+    if _spiller is not None:
+        _spiller.at_exit()
     if _agent is not None:
         _agent.checkpointer.at_exit()
 
@@ -269,3 +313,5 @@ def _forget_agent() -> None:
     if _agent is not None:
         _agent.abandon_after_fork()
         _agent = None
+    if _spiller is not None:
+        _spiller.start_afresh()

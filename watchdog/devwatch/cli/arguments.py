@@ -40,11 +40,18 @@ def _exec(parser: argparse.ArgumentParser) -> None:
     _supervising(parser)
     parser.add_argument("--limit", metavar="SIZE", help="the most memory that the job may hold, such as 8GiB")
     parser.add_argument(
+        "--spill", metavar="SIZE", help="the RAM that each process may overflow into when its GPU is full"
+    )
+    parser.add_argument(
         "--restarts", metavar="N", type=int, default=0, help="start a rescued job again, N times at most"
     )
     parser.add_argument(
         "--resume", metavar="DIR", help="an earlier run's folder, for devwatch.resume() to load from"
     )
+    parser.add_argument(
+        "--name", help="of the run's folder; the same command and name go on from it, until it has finished"
+    )
+    parser.add_argument("--save-on", metavar="SIGTERM", help="checkpoint before this signal reaches the job")
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

@@ -16,6 +16,7 @@ Kind = Literal[
     "shm_full",
     "spike",
     "device_full",
+    "spilled",
     "fragmentation",
     "neighbour",
     "tight_fit",
@@ -39,6 +40,9 @@ class Cause(NamedTuple):
 def find_cause(evidence: Evidence) -> Cause:
     """Never "kernel_oom_kill": after one, this returns what filled the pool."""
     failure, reading = evidence.failure.kind if evidence.failure else None, evidence.reading
+    if evidence.only_spilled:
+        own = _own_growth(evidence)
+        return own if own.kind in ("leak", "kept_graph") and own.suspect else Cause("spilled")
     if failure == "device_oom" or (reading and reading.is_device):
         return _on_device(evidence)
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):
@@ -60,7 +64,7 @@ def find_cause(evidence: Evidence) -> Cause:
 def allocator_figures(evidence: Evidence) -> tuple[int, int] | None:
     """Bytes in live tensors, and bytes reserved with none in them."""
     if (failure := evidence.failure) and failure.allocated is not None and failure.cached is not None:
-        return failure.allocated, failure.cached
+        return max(0, failure.allocated - evidence.spill_bytes), failure.cached  # torch counts all the spill
     reading = evidence.reading
     job = evidence.job_in(evidence.run_up[-1]) if reading else None
     if job and reading and (reserved := job.reserved.get(reading.pool)):
@@ -82,6 +86,8 @@ def _on_device(evidence: Evidence) -> Cause:
     requested = (evidence.failure and evidence.failure.requested) or 0
     if cached and cached >= max(requested, (allocated + cached) * FRAGMENTED_SHARE):
         return Cause("fragmentation")
+    if evidence.reading is None:  # a leak, a neighbour and a job that is too large all end in this error
+        return Cause("unknown")
     own = _own_growth(evidence)
     steps = [evidence.steps_in(entry) for entry in evidence.during(own.rise)] if own.rise else [0]
     is_leak = own.kind in ("leak", "kept_graph") and (own.suspect or steps[-1] - steps[0] > WARM_UP_STEPS)

@@ -12,6 +12,7 @@ FINDINGS = {
     "shm_full": "/dev/shm, through which loader workers pass batches, was running out; RAM was not the problem",
     "spike": "One spike in {job} was too much for {pool}",
     "device_full": "What {job} needs does not fit in {pool}",
+    "spilled": "What did not fit in {pool} was spilled into RAM",
     "fragmentation": "The cause is fragmentation of {pool}: torch had reserved far more than its tensors took",
     "neighbour": "A neighbour, not {job}, was filling {pool}",
     "tight_fit": "The memory of {job} was steady, but leaves little room in {pool}",
@@ -29,12 +30,15 @@ ADVICE = {
     "shm_full": "enlarge /dev/shm (docker run --shm-size), or lower num_workers, prefetch_factor or the batch size",
     "spike": "look for one large batch, evaluation or load at that moment, or {more_room}",
     "device_full": "use a smaller batch, activation checkpointing or lower precision, or shard the model",
+    "spilled": "keep `--spill`; to do without it, shorten the longest batch or evaluate in smaller ones",
+    "state spilled": "shard the model, or use an optimizer with less state; a smaller batch may not help",
     "fragmentation": "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
     "neighbour": "move or limit the neighbour, or select it with [[job]] so that the daemon may stop it",
     "tight_fit": "{more_room}, or move the rule's threshold if this is as intended",
     "outside_kill": "look for a person, a scheduler's time limit or preemption, or a container being stopped",
     "unknown": "read the job's own output, and the logs of the kernel, the scheduler and any other OOM daemon",
     "unseen jump": "look for one large allocation at that moment, or {more_room}",
+    "unread device": "run `devwatch doctor` to see why the GPU cannot be read",
     "unexplained error": "read the job's traceback; `ulimit -v` and strict overcommit also refuse allocations",
 }
 # By a pattern in the cgroup's path: whose limit it is, and how to raise it.

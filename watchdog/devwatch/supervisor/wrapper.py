@@ -10,6 +10,7 @@ import anyio
 from devwatch import __version__
 from devwatch.actions.turns import Turns
 from devwatch.config.settings import Settings
+from devwatch.incidents.torch_errors import MemoryFailure
 from devwatch.launcher.environment import lost_agent
 from devwatch.launcher.launching import Launch
 from devwatch.model import Event, Level
@@ -23,11 +24,20 @@ from devwatch.supervisor.core import Supervisor
 from devwatch.supervisor.daemon_link import DaemonLink
 from devwatch.supervisor.exec_incident import ExecIncident
 from devwatch.supervisor.monitor import Monitor
+from devwatch.supervisor.other_nodes import OtherNodes
+from devwatch.supervisor.spill_grants import SpillGrants
 from devwatch.text import signal_name
 from devwatch.threads import off_loop
 
 PENDING_MESSAGES_SECONDS = 0.5
-_REPORTED = ("checkpoint_saved", "framework_checkpoint_saved", "checkpoint_resumed", "job_error")
+_REPORTED = (
+    "checkpoint_saved",
+    "framework_checkpoint_saved",
+    "checkpoint_resumed",
+    "job_error",
+    "spill_reduced",
+    "spill_unavailable",
+)
 _NO_AGENT_HINT = "it starts when Python imports torch, unless -I, -E or -S is given, or at devwatch.attach()"
 _LOST_AGENT = (
     "the job replaced PYTHONPATH, so process {} has no agent and cannot be saved; "
@@ -56,9 +66,10 @@ class Wrapper:
             self._supervisor = Supervisor(
                 tasks, self._monitor, self._incident, log, self._settings, launch.listener
             )
+            self._nodes = OtherNodes(launch, self._supervisor)
             self._monitor.observers.append(self._report_training)
-            log.listeners.append(self._report)
-            progress = m.Progress(launch.restarts or None)
+            log.listeners += [self._report, SpillGrants(tasks, self._monitor, log.emit).hear]
+            progress = m.Progress(launch.restarts or None, spill=launch.spill)
             while isinstance(outcome := await self._guard(progress), m.Restart):
                 progress = outcome.progress
                 log.emit(
@@ -66,8 +77,9 @@ class Wrapper:
                     "warning",
                     step=progress.saved_step,
                     restarts_left=progress.restarts_left,
+                    spill_bytes=progress.spill,
                 )
-                launch.start()
+                launch.start(progress.spill)
             end = outcome
             if end.gave_up:
                 log.emit("restarts_ended", "error", detail=end.gave_up)
@@ -86,6 +98,7 @@ class Wrapper:
         link = DaemonLink(job, self._monitor, supervisor.executor, responder, responder.turns)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(link.run)
+            tasks.start_soon(self._nodes.watch, job)
             tasks.start_soon(self._warn_of_lost_agent, job)
             returncode = await off_loop(self._launch.process.wait)
             with anyio.move_on_after(PENDING_MESSAGES_SECONDS):  # from its agents, or from the daemon
@@ -98,9 +111,10 @@ class Wrapper:
                 await anyio.sleep(0.02)
             tasks.cancel_scope.cancel()
         [outcome] = supervisor.executor.post(job, m.Settled(relay.interrupted, relay.signalled))
-        assert isinstance(outcome, m.Restart | m.Exit)
+        assert isinstance(outcome, m.Restart | m.Exit | m.Publish)
         stopped = job.state.stopped
-        self._incident.note_exit(job, returncode, stopped=stopped, interrupted=relay.interrupted)
+        is_culprit = stopped and not job.state.stopped_with_nodes  # else the verdict is another node's
+        self._incident.note_exit(job, returncode, stopped=is_culprit, interrupted=relay.interrupted)
         if stopped or isinstance(outcome, m.Restart):
             await self._registry.kill_leftovers(job)
         self._registry.let_go()
@@ -113,6 +127,10 @@ class Wrapper:
         )
         level: Level = "warning" if stopped or returncode else "info"
         self._log.emit("job_exited", level, job=job.name, pid=job.pid, **how, stopped=stopped)
+        if isinstance(outcome, m.Publish):
+            outcome = await self._nodes.agree(job, outcome.note)
+            if isinstance(outcome, m.Restart):
+                await self._registry.kill_leftovers(job)
         return outcome
 
     async def _take_up(self, progress: m.Progress) -> LiveJob:
@@ -129,7 +147,7 @@ class Wrapper:
             state=JobState(progress=progress),
         )
         await self._registry.guard(job)
-        self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit)
+        self._log.emit("job_started", job=job.name, pid=job.pid, limit=job.limit, spill_bytes=progress.spill)
         if job.limit and any(holding.has_files for holding in job.memory.measurement.resident.values()):
             self._log.emit("limit_approximate", "warning", detail=_APPROXIMATE)
         return job
@@ -149,6 +167,13 @@ class Wrapper:
     def _report(self, event: Event) -> None:
         if event.name in _REPORTED and (job := self._registry.job):
             self._supervisor.executor.post(job, m.Reported(event.name, event.fields))
+            if event.name == "job_error" and (failure := MemoryFailure.of(event.fields)).can_spill:
+                failed = m.AllocationFailed(failure.requested or 0, failure.allocated or 0)
+                self._supervisor.executor.post(job, failed)
+        elif event.name == "rank_joined" and (job := self._registry.job):
+            self._supervisor.executor.post(
+                job, m.RankJoined(*map(event.fields.__getitem__, m.RankJoined._fields))
+            )
 
     def _report_training(self) -> None:
         if (job := self._registry.job) and any(peer.steps for peer in job.agents):

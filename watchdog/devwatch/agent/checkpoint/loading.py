@@ -41,6 +41,7 @@ class Loaded:
         if group.size > 1 and not all(group.all_gather(file.exists)):
             raise UserError(f"not every node can read {file}; all nodes need one shared --output-dir")
         self.file, self._group, self._wanted = file, group, wanted
+        self._announces = group.is_first_on_node()  # each node's `exec` judges its own progress
         self._has_own = group.rank == 0 or folders.rank_file(file.parent, group.rank).is_file()
         saved = self._read()
         self.step, self.is_named = int(saved["step"]), bool(saved.get("named", True))
@@ -99,7 +100,7 @@ class Loaded:
 
     def announce(self, notes: list[str], path: Path | None = None) -> None:
         missing = [*self._missing, *notes]
-        if self._group.rank == 0:
+        if self._announces:
             facts = {"step": self.step, "exact": not missing, "missing": "; ".join(missing)}
             level: Any = "warning" if missing else "info"
             runtime.emit("checkpoint_resumed", level, path=str(path or self.file), **facts)

@@ -9,8 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import pickle
+import socket
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -18,6 +22,7 @@ from weakref import WeakKeyDictionary
 from devwatch.errors import describe
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 PATIENCE_SECONDS = 120.0  # for a rank that is neither there nor writing
 SILENT_WORK_SECONDS = 1800.0  # for a save that tells the others nothing of its progress
@@ -39,8 +44,17 @@ class Group:
         """Runs `work` on every rank and returns what each returned, which must be fit for JSON."""
         return [work()]
 
+    def reduce_scatter(self, work: Callable[[], T], reduce: Callable[[list[T]], list[U]]) -> U:
+        """For values that are large, or need pickle. Rank 0 turns what `work` returned into one value for each."""
+        return reduce([work()])[0]
+
     def add_written(self, size: int) -> None:
         self.written += size
+
+    def is_first_on_node(self) -> bool:
+        """Every rank must ask. A node is one `exec` here, or one host without it."""
+        nodes = self.all_gather(lambda: [socket.gethostname(), os.environ.get("DEVWATCH_RUN_DIR")])
+        return nodes.index(nodes[self.rank]) == self.rank
 
 
 class _StoreGroup(Group):
@@ -62,6 +76,29 @@ class _StoreGroup(Group):
             if "error" in answer:
                 raise RankError(f"rank {answer['rank']}: {answer['error']}")
         return [answer["value"] for answer in answers]
+
+    def reduce_scatter(self, work: Callable[[], T], reduce: Callable[[list[T]], list[U]]) -> U:
+        name = f"{self._questions}/values"
+
+        def put(rank: int, value: object) -> None:
+            self._store.set(
+                f"{name}/{rank}", zlib.compress(pickle.dumps(value))
+            )  # a message's size is limited
+
+        def take(rank: int) -> Any:
+            packed = self._store.get(f"{name}/{rank}")
+            self._store.delete_key(f"{name}/{rank}")
+            return pickle.loads(
+                zlib.decompress(packed)
+            )  # from the job's own ranks, as in torch's collectives
+
+        def distribute() -> None:
+            for rank, value in enumerate(reduce([take(rank) for rank in range(self.size)])):
+                put(rank, value)
+
+        self.all_gather(lambda: put(self.rank, work()))
+        self.all_gather(lambda: distribute() if self.rank == 0 else None, SILENT_WORK_SECONDS)
+        return cast(U, take(self.rank))
 
     def add_written(self, size: int) -> None:
         self.written = self._store.add("written", size)
@@ -88,7 +125,10 @@ class World:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._prefixed = distributed.PrefixStore
         store = distributed.distributed_c10d._get_default_store()
-        life = store.add(f"devwatch/lives/{self.rank}", 1)  # torchrun's store outlives its workers
+        # torchrun's store outlives its workers. The count is the same on every rank, because a World is
+        # made as the process group is, which all ranks do together.
+        life = store.add(f"devwatch/lives/{self.rank}", 1)
+        self._lasting_store = store
         self._store = self._prefixed(f"devwatch/{life}", store)
         self._rounds = 0
         self._joined_at: float | None = None
@@ -96,6 +136,10 @@ class World:
     @property
     def agreeing(self) -> bool:
         return self._joined_at is not None
+
+    def attempt(self) -> str:
+        """A random id that all ranks share. It stays the same when torchrun restarts them."""
+        return str(self._lasting_store.compare_set("devwatch/attempt", "", os.urandom(8).hex()).decode())
 
     def new_group(self, name: str) -> Group:
         return _StoreGroup(self._prefixed(name, self._store), self.rank, self.size)

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 
 # Given the training's settings and the step of the script's own checkpoint, it finds the one to go on from.
 FindCheckpoint = Callable[[object, Callable[[], int]], "Loaded | None"]
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Framework:
     name: str
     entry_points: tuple[tuple[str, str], ...]  # the modules and methods that are on the stack when it steps
+    evaluation_points: tuple[tuple[str, str], ...] = ()  # likewise, when it evaluates
     file_name: str | None = None  # of its own save, in a checkpoint's folder
     hides_state = False  # it keeps the real weights to itself, and calls the optimizer several times a step
 
@@ -27,6 +29,10 @@ class Framework:
     @classmethod
     def install(cls, find_checkpoint: FindCheckpoint) -> None:
         """Has an unchanged script's training go on from its checkpoint."""
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        """Has each search for the largest batch that fits run through `wrap(search)`, if it has such a search."""
 
     def step(self) -> int:
         """Its own count, which goes on from where it resumed."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -9,9 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from devwatch.agent import devices
 from devwatch.agent.checkpoint import files, folders
 from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
-from devwatch.agent.frameworks.base import FindCheckpoint, Framework
+from devwatch.agent.frameworks.base import FindCheckpoint, Framework, Wrap
 from devwatch.agent.hooks import wrap
 from devwatch.agent.import_watch import when_imported
 
@@ -23,12 +26,14 @@ _SETTINGS = (
     "gradient_accumulation_steps",
     "seed",
 )
+_FINDER_MODULE = "accelerate.utils.memory"
 
 
 class HuggingFace(Framework):
     name = "Trainer"
     file_name: str = "trainer"
     entry_points = ((_MODULE, "train"),)
+    evaluation_points = ((_MODULE, "evaluation_loop"),)
     _MARK = ".saved-by-devwatch"
 
     @classmethod
@@ -52,6 +57,23 @@ class HuggingFace(Framework):
             return original(trainer, given, *rest, **options)
 
         when_imported(_MODULE, lambda: wrap(sys.modules[_MODULE].Trainer, "train", train))
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        """Accelerate's, which Trainer's `auto_find_batch_size` uses too."""
+
+        def replace() -> None:
+            module: Any = sys.modules[_FINDER_MODULE]
+            original = module.find_executable_batch_size
+
+            @functools.wraps(original)
+            def find(function: Any = None, *arguments: Any, **options: Any) -> Any:
+                search = original(function, *arguments, **options)
+                return search if function is None else wrap(search)  # with no function, it comes here again
+
+            module.find_executable_batch_size = find
+
+        when_imported(_FINDER_MODULE, replace)
 
     def step(self) -> int:
         return int(self.trainer.state.global_step)
@@ -80,7 +102,8 @@ class HuggingFace(Framework):
         try:
             if alone and trainer.args.world_size > 1:  # after a crash: it must not wait for the other ranks
                 trainer.args.distributed_state = None
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            with _saving_lightly(draft):
+                trainer._save_checkpoint(trainer.model_wrapped, None)
         finally:
             trainer.args.distributed_state = ranks
             for name in overrides:
@@ -106,3 +129,11 @@ def _step_of(checkpoint: Any, trainer: Any) -> int:
         return int(json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"])
     except (TypeError, OSError, ValueError):
         return 0
+
+
+def _saving_lightly(draft: Path) -> contextlib.AbstractContextManager[None]:
+    if not devices.initialised():
+        return contextlib.nullcontext()
+    from devwatch.agent.checkpoint import staging
+
+    return staging.saving_lightly(draft)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from devwatch.agent.checkpoint import files
 from devwatch.agent.checkpoint.ranks import SILENT_WORK_SECONDS, Group
-from devwatch.agent.frameworks.base import FindCheckpoint, Framework, numbers_in
+from devwatch.agent.frameworks.base import FindCheckpoint, Framework, Wrap, numbers_in
 from devwatch.agent.hooks import wrap
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.stack import is_inside, stack
@@ -26,6 +26,16 @@ class Lightning(Framework):
     name = "Lightning"
     file_name: str = "lightning.ckpt"
     entry_points = tuple((f"{package}.trainer.trainer", "fit") for package in _PACKAGES)
+    evaluation_points = tuple((f"{package}.loops.evaluation_loop", "run") for package in _PACKAGES)
+
+    @staticmethod
+    def wrap_batch_size_finder(wrap: Wrap) -> None:
+        def replace(module: str) -> None:
+            finder = sys.modules[module].BatchSizeFinder
+            finder.scale_batch_size = wrap(finder.scale_batch_size)
+
+        for module in (f"{package}.callbacks.batch_size_finder" for package in _PACKAGES):
+            when_imported(module, functools.partial(replace, module))
 
     @classmethod
     def install(cls, find_checkpoint: FindCheckpoint) -> None:

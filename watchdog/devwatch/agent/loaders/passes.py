@@ -99,6 +99,7 @@ class Tracker:
         self.iterators: WeakSet[Any] = WeakSet()
         self.seeker: Seeker | None = None
         self.between_batches: Callable[[], None] | None = None  # called once, at the next fetch
+        self.on_run_out: Callable[[], None] | None = None  # when any pass runs out
         self.on_trained: Callable[[], None] | None = None  # when a pass that trained runs out
         self.watchers: dict[object, Callable[[bool], None]] = {}  # told before a fetch (False) and after it
 
@@ -173,6 +174,8 @@ class Tracker:
 
     def _end(self, ended: Pass | None) -> None:
         steps.end_pass()
+        if self.on_run_out:
+            self.on_run_out()
         if ended and ended.length is None:
             ended.note_end()
             self.latest = None
