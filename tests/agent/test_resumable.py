@@ -10,7 +10,7 @@ from tests.support import write
 SCRIPT = "resumable_loops.py"
 EXACT = [
     *("epochs", "workers", "persistent_workers", "own_generator", "augmentation", "stream", "accumulation"),
-    *("scheduler_first", "scheduler_before_validation", "subset_each_epoch", "gan", "k_fold"),
+    *("scheduler_first", "scheduler_before_validation", "subset_each_epoch", "gan"),
     *(
         "steps",
         "steps_over_a_loader",
@@ -33,7 +33,8 @@ def last_line(text):
 
 @pytest.mark.parametrize("loop", [*EXACT, *TOLD])
 def test_a_loop_goes_on_where_it_was(loop, job, interrupted):
-    assert (unbroken := job(SCRIPT, loop)).wait() == 0, unbroken.stderr
+    unbroken = job(SCRIPT, loop)
+    assert unbroken.wait() == 0, unbroken.stderr
     for place in random.Random(loop).sample(range(8, 21), 2):
         printed, steps, said = interrupted(SCRIPT, loop, "sigterm", place)
         assert len(steps) == 1, (place, said)
@@ -43,7 +44,8 @@ def test_a_loop_goes_on_where_it_was(loop, job, interrupted):
 
 @pytest.mark.parametrize("loop", ["epochs", "persistent_workers", "the_loader_in_each_epoch"])
 def test_a_save_at_the_turn_of_an_epoch_is_exact_too(loop, job, interrupted):
-    assert (unbroken := job(SCRIPT, loop)).wait() == 0
+    unbroken = job(SCRIPT, loop)
+    assert unbroken.wait() == 0, unbroken.stderr
     printed, steps, said = interrupted(SCRIPT, loop, "sigterm", 14 if "loader" in loop else 12)
     assert (last_line(printed), steps, said) == (
         last_line(unbroken.stdout),
@@ -55,17 +57,28 @@ def test_a_save_at_the_turn_of_an_epoch_is_exact_too(loop, job, interrupted):
 @pytest.mark.parametrize("loop", ["epochs", "scheduler_before_validation"])
 @pytest.mark.parametrize("epoch", [1, 3])
 def test_an_evaluation_that_was_cut_short_is_run_again_on_the_same_weights(loop, epoch, job, interrupted):
-    assert (unbroken := job(SCRIPT, loop)).wait() == 0
+    unbroken = job(SCRIPT, loop)
+    assert unbroken.wait() == 0, unbroken.stderr
     printed, steps, _ = interrupted(SCRIPT, loop, "crash", 7 * epoch + 7)
     assert steps == [5 * epoch + 5]
     assert printed.splitlines()[0] == unbroken.stdout.splitlines()[epoch]
     assert len(printed.splitlines()) == len(unbroken.stdout.splitlines()) - epoch
 
 
-def test_skipped_samples_are_not_loaded_and_a_crashed_batch_is_trained_on(job, tmp_path):
-    source = """
+def test_a_later_fold_resumes_and_an_earlier_one_runs_again(job, interrupted):
+    unbroken = job(SCRIPT, "k_fold")
+    assert unbroken.wait() == 0, unbroken.stderr
+    printed, steps, said = interrupted(SCRIPT, "k_fold", "sigterm", 28 + 9)
+    assert (last_line(printed), steps) == (last_line(unbroken.stdout), [7])
+    assert "it is another training's" in said
+
+
+@pytest.mark.parametrize("batches", ["loader", "tqdm(loader)", "enumerate(tqdm(loader))"])
+def test_skipped_samples_are_not_loaded_and_a_crashed_batch_is_trained_on(batches, job, tmp_path):
+    source = f"""
         import torch, devwatch, parts
         from interrupting import place
+        from tqdm import tqdm
         class Numbers(torch.utils.data.Dataset):
             def __len__(self): return 12
             def __getitem__(self, index):
@@ -74,8 +87,9 @@ def test_skipped_samples_are_not_loaded_and_a_crashed_batch_is_trained_on(job, t
         model, optimizer, take_step = parts.simple()
         loader = torch.utils.data.DataLoader(Numbers(), shuffle=True)
         for epoch in devwatch.resumable(range(2)):
-            for _ in loader:
-                place()
+            for _ in {batches}:
+                with torch.enable_grad():
+                    place()
                 take_step()
     """
 
@@ -89,6 +103,28 @@ def test_skipped_samples_are_not_loaded_and_a_crashed_batch_is_trained_on(job, t
     second = loaded(job(script), 0)
     assert second[0] == first[-1]
     assert sorted(first[12:-1] + second) == sorted(first[:12])
+
+
+def test_a_crash_after_a_break_does_not_reopen_the_pass(job, tmp_path):
+    source = """
+        import torch, devwatch, parts
+        from interrupting import place
+        model, optimizer, take_step = parts.simple()
+        for epoch in devwatch.resumable(range(2)):
+            for number in torch.utils.data.DataLoader(range(9)):
+                print("epoch", epoch, "batch", int(number))
+                take_step()
+                if number == 2:
+                    break
+            place()
+    """
+    (tmp_path / "interrupt").write_text("crash 1")
+    script = str(write(tmp_path / "train.py", source))
+    assert job(script).wait() == 1
+    again = job(script)
+    assert again.wait() == 0, again.stderr
+    assert "batch 3" not in again.stdout
+    assert "epoch 1 batch 0" in again.stdout
 
 
 @pytest.mark.parametrize("loop", ["epochs", "steps"])
@@ -108,11 +144,12 @@ def test_it_can_be_added_after_the_checkpoint_was_made(loop, job, new_supervisor
         {script[loop]}
         print(parts.fingerprint(model.state_dict()))
     """
-    assert (unbroken := job(source.replace("WRAP", ""))).wait() == 0, unbroken.stderr
+    unbroken = job(source.replace("WRAP", ""))
+    assert unbroken.wait() == 0, unbroken.stderr
     (tmp_path / "interrupt").write_text("sigterm 12")
     first, second = new_supervisor(), new_supervisor()
     assert job(source.replace("WRAP", ""), under=first, save_on_sigterm=True).wait() != 0
-    assert first.events("checkpoint_saved")[0]["loop"].endswith("job-1.py:8")
+    assert first.events("checkpoint_saved")[0]["loop"].endswith("job-1.py:9")
     again = job(source.replace("WRAP", "devwatch.resumable"), under=second, resume_dir=first.run_dir)
     assert again.wait() == 0, again.stderr
     assert again.stdout == unbroken.stdout

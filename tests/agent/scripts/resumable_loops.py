@@ -55,7 +55,11 @@ def train(model, optimizer, loader):
 
 @torch.no_grad()
 def validate(model, loader):
-    return sum((place(), model.eval()(inputs).square().mean().item())[1] for inputs in loader)
+    total = 0
+    for inputs in loader:
+        place()
+        total += model.eval()(inputs).square().mean().item()
+    return total
 
 
 def epochs(dataset=None, order=("train", "validate", "schedule"), **options):

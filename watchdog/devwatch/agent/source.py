@@ -6,6 +6,7 @@ import contextlib
 import dis
 import linecache
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -15,11 +16,11 @@ _PLAIN_TYPES = (int, float, list, dict, tuple, type(None))
 _NUMBERED_OUTSIDE = re.compile(r"\benumerate\(.*\bresumable\(")
 
 
-def resuming_notes(caller: FrameType) -> list[str]:
+def resuming_notes(caller: FrameType, passed: Sequence[object]) -> list[str]:
     """What a restart does to the loop that follows this frame's call of `resumable`."""
     notes = []
     with contextlib.suppress(Exception):  # another Python's bytecode may differ
-        if names := _carried_variables(caller):
+        if names := _carried_variables(caller, passed):
             notes.append(
                 f"these variables start afresh: {', '.join(names)}; pass them to resumable() in a dict"
             )
@@ -35,7 +36,7 @@ def line_of(loop: tuple[CodeType, int]) -> str:
     return f"{Path(code.co_filename).absolute()}:{line}"
 
 
-def _carried_variables(frame: FrameType) -> list[str]:
+def _carried_variables(frame: FrameType, passed: Sequence[object]) -> list[str]:
     """Those that have a plain value before the loop, and that the loop reads before it sets them."""
     start, end = next(loop for loop in loops_in(frame.f_code) if loop[0] > frame.f_lasti)
     body = [step for step in dis.get_instructions(frame.f_code) if start <= step.offset <= end]
@@ -46,6 +47,7 @@ def _carried_variables(frame: FrameType) -> list[str]:
             first_uses.setdefault(step.argval, step.opname)
             if step.opname.startswith("STORE"):
                 stored.add(step.argval)
-    values = frame.f_globals | variables_of(frame)
+    variables = frame.f_globals | variables_of(frame)
+    values = {name: value for name, value in variables.items() if id(value) not in map(id, passed)}
     read_first = (name for name, use in first_uses.items() if use.startswith("LOAD") and name in stored)
     return [name for name in read_first if name in values and isinstance(values[name], _PLAIN_TYPES)]

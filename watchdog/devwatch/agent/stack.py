@@ -5,14 +5,17 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 CallSite = list[tuple[CodeType, int]]  # each frame's code and instruction, outermost first
 
+_STANDARD_LIBRARY = str(Path(traceback.__file__).parent) + os.sep
 _UNSHARED = 3  # references to a frame's variables: its own, ours, and getrefcount's
 
 
@@ -24,6 +27,12 @@ def stack() -> list[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def is_library(code: CodeType) -> bool:
+    """Whether it came with Python or was installed, and so is not the user's to edit."""
+    path = code.co_filename
+    return path.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" + os.sep in path
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -71,6 +80,21 @@ def loops_around(site: CallSite) -> list[tuple[CodeType, int]]:
 def is_iterating(frame: FrameType) -> bool:
     """Whether a `for` statement in this frame is asking for its next item."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
+class Drop:
+    """Where an iterator was let go of. An error frees a loop's iterator on its way up, just as `break` does."""
+
+    def __init__(self) -> None:
+        callers = [frame for frame in stack() if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+        self._place = [(id(frame), frame.f_lasti) for frame in callers[-1:]]
+        self._handled = id(sys.exc_info()[1])  # a framework may tear its loaders down
+
+    def is_due_to(self, error: BaseException) -> bool:
+        entry = error.__traceback__
+        while entry and [(id(entry.tb_frame), entry.tb_lasti)] != self._place:
+            entry = entry.tb_next
+        return entry is not None or self._handled == id(error)
 
 
 def discards_result(frame: FrameType) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from devwatch.agent.skipped_steps import SkippedSteps
-from devwatch.agent.stack import CallSite, call_site, loops_around, module_of, stack
+from devwatch.agent.stack import CallSite, call_site, is_library, loops_around, module_of, stack
 
 RETIRED_AFTER_STEPS = 16  # lazy regularisers and critics' generators step at least this often
 
@@ -84,8 +84,9 @@ class Steps:
         return list(self._turns)
 
     def loops(self) -> list[tuple[CodeType, int]]:
-        """Those around the step's first optimizer call, outermost first."""
-        return next((loops_around(turn.site) for turn in self._turns.values() if not turn.is_inner), [])
+        """The script's own, around the step's first optimizer call, outermost first."""
+        site = next((turn.site for turn in self._turns.values() if not turn.is_inner), [])
+        return [loop for loop in loops_around(site) if not is_library(loop[0])]
 
     def enter(self) -> bool:
         """Notes the start of an optimizer's call, and says whether it is the outermost."""

@@ -22,7 +22,7 @@ from dataclasses import asdict
 from types import FrameType
 
 from devwatch.agent import devices
-from devwatch.agent.checkpoint import folders, owners, script
+from devwatch.agent.checkpoint import folders, owners, place, script
 from devwatch.agent.checkpoint.boundary import Boundary
 from devwatch.agent.checkpoint.crashes import CrashWatch, memory_cause
 from devwatch.agent.checkpoint.ranks import Group, current_world
@@ -30,7 +30,7 @@ from devwatch.agent.checkpoint.samples import WeightSample
 from devwatch.agent.checkpoint.saving import Save, SavePoint
 from devwatch.agent.checkpoint.signals import Signals
 from devwatch.agent.checkpoint.state import TrainingState, find_state
-from devwatch.agent.frameworks import UNINTERRUPTIBLE, frameworks_in
+from devwatch.agent.frameworks import UNINTERRUPTIBLE, frameworks_in, is_evaluating
 from devwatch.agent.hooks import ForwardWatch, Interrupt
 from devwatch.agent.requests import Request
 from devwatch.agent.stack import has_borrowed_weights, is_inside, module_of, stack
@@ -246,6 +246,7 @@ class Checkpointer:
             self._emit("job_error", "error", kind=cause[0], message=describe(cause[1]))
         if self._unasked and (steps.taken or script.callbacks) and (cause or self._sigterm_at is not None):
             errors = [error, cause[1]] if cause else [error]
+            place.note_crash(errors[-1])
             frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
             self._save_midway(
                 frames, "the job crashed", all_ranks_may_come=cause is not None and cause[0] == "dead_worker"
@@ -264,6 +265,8 @@ class Checkpointer:
             return
         point = SavePoint(interrupted=interrupted, flaws=[f"{reason}: buffers and random states moved on"])
         point.framework = next(iter(frameworks_in(frames)), None)
+        if is_evaluating(frames):
+            point.flaws.append("an evaluation was cut short, and may not be run again")
         point.torn = is_updating_weights(frames) or steps.is_half_updated()
         point.swapped = not point.torn and self.weights.has_changed()
         world = current_world()

@@ -8,6 +8,7 @@ from typing import Any
 from devwatch.agent.checkpoint import owners, randomness
 from devwatch.agent.loaders import seeking
 from devwatch.agent.loaders.passes import Pass, tracker
+from devwatch.agent.stack import Drop
 from devwatch.agent.steps import steps
 
 Place = dict[str, Any]
@@ -26,6 +27,7 @@ class Loop:
     is_running: bool = False
     steps_before_item: int = 0
     steps_at_end: int | None = None
+    drop: Drop | None = None
     first_unstepped_item: int = 0  # gradients may accumulate over several
     has_long_items: bool = False  # of more than one step
     rng_at_item: dict[str, Any] | None = None
@@ -61,6 +63,14 @@ def current_loop() -> Loop | None:
 def is_seeking() -> bool:
     """Then the state is not the checkpoint's, and not yet a later one."""
     return seek is not None and not (seek.has_arrived or seek.is_lost)
+
+
+def note_crash(error: BaseException) -> None:
+    """The loops that it broke out of had not ended."""
+    for found in tracker.passes():
+        found.has_crashed = bool(found.drop and found.drop.is_due_to(error))
+    if loop and loop.drop and loop.drop.is_due_to(error):
+        loop.steps_at_end = None
 
 
 def describe(*, at_boundary: bool) -> Place:

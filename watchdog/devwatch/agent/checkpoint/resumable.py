@@ -14,6 +14,7 @@ from devwatch.agent.checkpoint.loading import Loaded
 from devwatch.agent.checkpoint.state import TrainingState, find_state
 from devwatch.agent.loaders import passes
 from devwatch.agent.loaders.passes import tracker
+from devwatch.agent.stack import Drop
 from devwatch.agent.steps import steps
 from devwatch.errors import UserError
 
@@ -44,7 +45,7 @@ def resumable(iterable: Iterable[Item], *objects: Any) -> Iterable[Item]:
         return iterable  # an inner loop, or a loader's next epoch
     loaded = resuming.load(found, passed=given)
     caller = sys._getframe(1)
-    notes = source.resuming_notes(caller) if loaded else []
+    notes = source.resuming_notes(caller, objects) if loaded else []
     if loader is None:
         place.loop = place.Loop(TrainingState.of(found).schedulers)
         kind = _SizedLoop if hasattr(iterable, "__len__") else _Loop
@@ -71,7 +72,7 @@ def _found(given: list[Any]) -> list[Any]:
 def _loader_in(iterable: Any) -> tuple[Any, int | None]:
     """The DataLoader that is being looped over, if it is one, and the number that `enumerate` starts from."""
     if type(iterable) is enumerate:
-        iterator, first_number = iterable.__reduce__()[1]
+        iterator, first_number = cast("Any", iterable).__reduce__()[1]
         if passes.is_iterator(iterator):
             return passes.loader_of(iterator), first_number
     return iterable if passes.is_loader(iterable) else None, None
@@ -121,7 +122,7 @@ class _Loop(Generic[Item]):
                     loaded.finish_seeking()
                     loaded = None
         finally:
-            loop.is_running, loop.steps_at_end = False, steps.taken
+            loop.is_running, loop.steps_at_end, loop.drop = False, steps.taken, Drop()
 
     def _find_place(self, loaded: Loaded) -> place.Place:
         saved = _place_in(loaded)

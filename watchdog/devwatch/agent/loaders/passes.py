@@ -13,7 +13,7 @@ from weakref import WeakSet, ref
 from devwatch.agent.checkpoint import randomness
 from devwatch.agent.frameworks import READING_AHEAD
 from devwatch.agent.hooks import call_after, wrap
-from devwatch.agent.stack import is_inside, is_iterating, module_of, stack
+from devwatch.agent.stack import Drop, is_inside, is_iterating, module_of, stack
 from devwatch.agent.steps import steps
 
 _LOADER, _PASS = "_devwatch_loader", "_devwatch_pass"  # attributes of an iterator
@@ -32,7 +32,9 @@ class Pass:
         numbering = (module_of(frame) for frame in frames if "enumerate" in frame.f_code.co_names)
         self.numbering_modules = [name for name in numbering if not name.startswith("torch.")]
         self.is_in_for_statement = False
-        self.iterator = ref(iterator)
+        self.iterator = ref(iterator, self._note_drop)
+        self.drop: Drop | None = None
+        self.has_crashed = False
         self.first_item = self.last_item = tracker.item
         self.first_step = self.last_step = steps.taken  # as of its first and its latest fetch
         self.length: int | None = None  # known once it has run out
@@ -55,10 +57,10 @@ class Pass:
     def is_open(self) -> bool:
         """Whether it has batches that have not been trained on, and the script may still ask for them."""
         iterator, length = self.iterator(), self.length
-        is_current = iterator is not None and vars(iterator).get(_PASS) is self
+        is_current = self.has_crashed or (iterator is not None and vars(iterator).get(_PASS) is self)
         if length is None and is_current and self.last_step != steps.taken:
             with contextlib.suppress(TypeError):
-                length = len(iterator)
+                length = len(iterator)  # type: ignore[arg-type]
         if length is None:
             return is_current
         return self.has_trained and self.position < length
@@ -76,6 +78,10 @@ class Pass:
 
     def note_end(self) -> None:
         self.length = self._fetched - 1
+
+    def _note_drop(self, _reference: object) -> None:
+        if self.length is None and not sys.is_finalizing():
+            self.drop = Drop()
 
     def continue_from(self, position: int) -> None:
         self._fetched = self._fetched_before_step = position
@@ -133,7 +139,8 @@ class Tracker:
                 self.recent.append(begun)
                 if self.seeker:
                     self.seeker.begin(iterator, begun)
-        return vars(iterator).get(_PASS)
+        current: Pass | None = vars(iterator).get(_PASS)
+        return current
 
     def construct(self, original: Callable[..., None], iterator: Any, loader: Any) -> None:
         if type(iterator).__module__ != _MODULE:  # such as torchdata's, which keeps its own place
