@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 import sys
 import tempfile
 
@@ -30,7 +31,13 @@ def supervisor(new_supervisor):
 
 
 @pytest.fixture
-def job(supervisor, start, tmp_path):
+def imported():
+    """Slow modules that a file's jobs find imported already."""
+    return ()
+
+
+@pytest.fixture
+def job(supervisor, start, tmp_path, imported):
     """Starts a file of scripts/, or source text, under the stand-in. `fresh` gives it a new interpreter."""
     numbers, forked = itertools.count(), []
 
@@ -41,7 +48,7 @@ def job(supervisor, start, tmp_path):
         if fresh:
             running = start(sys.executable, path, *arguments, env=environ, files=files)
         else:
-            forked.append(Forked([path, *arguments], os.environ | environ, tmp_path, files))
+            forked.append(Forked([path, *arguments], os.environ | environ, tmp_path, files, imported))
             running = Running(forked[-1], files)
         under.explain = lambda: f"the job, which said:\n{running.stdout[-500:]}\n{running.stderr}"
         return running
@@ -65,3 +72,18 @@ def interrupted(job, new_supervisor, tmp_path):
         return again.stdout, [event["step"] for event in resumed], " ".join(filter(None, said))
 
     return interrupted
+
+
+@pytest.fixture
+def ranks(job):
+    def ranks(supervisors, *arguments):
+        with socket.create_server(("127.0.0.1", 0)) as vacant:
+            port = vacant.getsockname()[1]
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(supervisors))}
+        world["GLOO_SOCKET_IFNAME"] = "lo"
+        return [
+            job(*arguments, under=s, env=world | {"RANK": str(r), "LOCAL_RANK": str(r)})
+            for r, s in enumerate(supervisors)
+        ]
+
+    return ranks

@@ -1,6 +1,7 @@
 """A stand-in for the supervisor's end of the socket, and a quick way to start jobs under it."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -8,7 +9,9 @@ import runpy
 import socket
 import sys
 import threading
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 from devwatch import protocol
 from devwatch.launcher.environment import job_environment
@@ -101,13 +104,15 @@ class Forked:
     It calls `attach` as `sitecustomize` would, and has as much of Popen as the tests need.
     """
 
-    def __init__(self, argv, environ, cwd, files):
+    def __init__(self, argv, environ, cwd, files, imported=()):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", __name__])
         for suffix in (".out", ".err"):
             files.with_suffix(suffix).touch()
         self._process = context.Process(target=_run, args=(list(map(str, argv)), environ, cwd, files))
-        self._process.start()
+        with mock.patch.object(
+            forkserver, "connect_to_new_process", _server(imported).connect_to_new_process
+        ):
+            self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
@@ -118,6 +123,13 @@ class Forked:
     def end(self):
         self._process.kill()
         self._process.join()
+
+
+@functools.cache
+def _server(imported):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["torch", "torch._dynamo", *imported, __name__])
+    return server
 
 
 def _run(argv, environ, cwd, files):

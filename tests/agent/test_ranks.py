@@ -1,7 +1,5 @@
 """Two ranks on gloo, each with a supervisor and a run folder of its own, as on two nodes."""
 
-import socket
-
 import pytest
 import torch
 
@@ -13,18 +11,6 @@ from tests.support import wait_until
 @pytest.fixture
 def nodes(supervisor, new_supervisor):
     return [supervisor, new_supervisor()]
-
-
-@pytest.fixture
-def ranks(job):
-    def ranks(supervisors, *arguments):
-        with socket.create_server(("127.0.0.1", 0)) as vacant:
-            port = vacant.getsockname()[1]
-        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(supervisors))}
-        world["GLOO_SOCKET_IFNAME"] = "lo"
-        return [job(*arguments, under=s, env=world | {"RANK": str(r)}) for r, s in enumerate(supervisors)]
-
-    return ranks
 
 
 def end(processes):

@@ -10,6 +10,11 @@ def lines(text, kind):
 
 
 @pytest.fixture
+def imported():
+    return "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "lightning"
+
+
+@pytest.fixture
 def finished(job):
     def finished(*arguments, **options):
         run = job(SCRIPT, *arguments, **options)
@@ -46,12 +51,15 @@ def test_restarts_in_each_epoch_and_at_its_end_change_nothing(
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
-def test_after_a_crash_in_an_accumulation_its_batches_are_trained_on(
-    framework, finished, broken, new_supervisor
-):
+def test_after_a_crash_the_batches_of_its_step_are_trained_on(framework, finished, broken, new_supervisor):
+    """In an epoch's middle, at its last batch, and in the next one's first step."""
     unbroken = lines(finished(framework, under=new_supervisor()), "trained")
-    assert lines(broken("crash 22", framework), "trained") == unbroken[:21]
-    assert lines(finished(framework), "trained") == unbroken[20:]
+    for first, place in ((0, 6), (4, 12)):
+        assert lines(broken(f"crash {place}", framework), "trained") == unbroken[first : first + place - 1]
+    *last_two, begun = lines(broken("crash 4", framework), "trained")
+    rest = lines(finished(framework), "trained")
+    assert (last_two, rest[0]) == (unbroken[14:16], begun)
+    assert sorted(" ".join(rest).split()) == sorted(" ".join(unbroken[16:]).split())
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
@@ -73,3 +81,31 @@ def test_the_later_of_the_scripts_checkpoint_and_ours_is_taken(
     (tmp_path / "own").write_text(f"out/checkpoint-{own_step}")
     again = finished("trainer", "own_saves")
     assert len(lines(again, "trained")) == 32 - 2 * first_step
+
+
+def test_lightning_runs_an_evaluation_again_that_crashed(finished, broken, supervisor):
+    assert not lines(broken("crash 18", "lightning", "in_validation"), "validated 0 after 8")
+    again = finished("lightning", "in_validation")
+    assert lines(again, "validated") == ["validated 0 after 8", "validated 1 after 16"]
+    assert len(lines(again, "trained")) == 16
+
+
+@pytest.mark.parametrize("script", ["trainer", "lightning", "lightning fsdp"])
+def test_two_ranks_go_on_together(script, ranks, supervisor, new_supervisor, tmp_path):
+    def outputs(under):
+        runs = ranks([under, under], SCRIPT, *script.split())
+        assert [run.wait() for run in runs] == [0, 0], runs[0].stderr + runs[1].stderr
+        return [run.stdout for run in runs]
+
+    unbroken = outputs(new_supervisor())
+    (tmp_path / "slow").touch()
+    first = ranks([supervisor, supervisor], SCRIPT, *script.split())
+    asked = supervisor.send(peers := supervisor.trainers(2))
+    assert [result["outcome"] for result in supervisor.results(peers, asked)] == ["done", "done"]
+    for run in first:
+        run.process.end()
+    (tmp_path / "slow").unlink()
+    for resumed, whole in zip(outputs(supervisor), unbroken, strict=True):
+        (step,) = [event["step"] for event in supervisor.events("checkpoint_resumed")]
+        assert lines(resumed, "trained") == lines(whole, "trained")[2 * step :]
+        assert lines(resumed, "weights") == lines(whole, "weights")

@@ -209,3 +209,35 @@ def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike
     run = Simulation().run(4, GiB, gap=0.25, stepping=stepping)
     run.run(2, lambda t: GiB + t * 8 * GiB, gap=0.05, stepping=stepping, until=FAST)
     assert verdict_on(run.stop()).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("script", "shown"),
+    [
+        ("\nfor epoch in range(9):  # all\n    pass", "for epoch in devwatch.resumable(range(9)):"),
+        ("\ufeff\r\nfor i, (x, y) in zip(\r\n  a, b): pass", "for i, (x, y) in devwatch.resumable(zip(a, b)):"),
+        ("\nfor epoch in devwatch.resumable(range(9)): pass", None),
+        ("\nedited = since", None),
+        ("for (", None),
+    ],
+)
+def test_a_job_that_resumes_nothing_is_shown_its_loop_rewritten(script, shown, tmp_path):
+    (tmp_path / "train.py").write_text(script)
+    run = leaking().event("checkpoint_saved", path="7.pt", step=7, resumable=False, loop=f"{tmp_path}/train.py:2")
+    verdict = verdict_on(run.stop())
+    assert "wrap the loop at train.py:2 in `devwatch.resumable()`" in verdict.facts["next"]
+    assert [line[14:] for line in verdict.for_terminal() if line.startswith("  loop")] == [shown][: bool(shown)]
+
+
+@pytest.mark.parametrize(
+    ("save", "advice"), [({"resumable": True}, ["to go on, give `exec --resume CHECKPOINT`"]), ({"bytes": None}, [])]
+)
+def test_a_script_that_can_resume_is_not_told_to_change(save, advice):
+    verdict = verdict_on(leaking().event("checkpoint_saved", path="7.pt", step=7, **save).stop())
+    assert [part for part in verdict.facts["next"].split("; ") if "resum" in part] == advice
+
+
+def test_the_verdict_says_in_what_a_resumed_run_differs():
+    run = leaking().event("checkpoint_resumed", step=3, missing="")
+    run.event("checkpoint_resumed", step=8, missing="an evaluation was cut short")
+    assert verdict_on(run.stop()).facts["resumed"] == "from steps 3, 8; not exact: an evaluation was cut short"

@@ -13,8 +13,8 @@ from interrupting import place
 from parts import fingerprint, seed
 
 framework, *variants = sys.argv[1:]
-SAMPLES, EPOCHS = int(os.environ.get("SAMPLES", 32)), 2
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
+SAMPLES, EPOCHS = int(os.environ.get("SAMPLES", 32 * RANKS)), 2
 kept = []
 
 
@@ -23,6 +23,7 @@ def note_batch(samples):
     if leak := int(os.environ.get("LEAK_MIB", 0)):
         kept.append(bytearray(b"x") * (leak << 20))
         time.sleep(0.05)
+    time.sleep(0.2 * Path("slow").exists())
     print("trained", *samples.tolist())
 
 
@@ -79,10 +80,12 @@ def with_lightning(learning_rate):
             return (self.layers(batch[1]) - 1).square().mean()
 
         def validation_step(self, batch, _):
+            if "in_validation" in variants and self.global_step:
+                place()
             self.layers(batch[1])
 
         def on_validation_end(self):
-            print("validated", self.current_epoch)
+            print("validated", self.current_epoch, "after", self.global_step)
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), lr=learning_rate)

@@ -267,6 +267,8 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
         is_outermost = steps.enter()
         if is_outermost and not (steps.knows(optimizer) and owners.current()):
             owners.note_optimizer(optimizer)
+            if _agent is not None:  # a new training may come with new signal handlers
+                _agent.checkpointer.wants_next_step = True
             if _spiller is not None and not steps.knows(optimizer):
                 _spiller.before_first_update()
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job

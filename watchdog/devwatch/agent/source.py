@@ -29,9 +29,11 @@ def resuming_notes(caller: FrameType, passed: Sequence[object]) -> list[str]:
     return notes
 
 
-def line_of(loop: tuple[CodeType, int]) -> str:
-    """As `file:line`."""
+def line_of(loop: tuple[CodeType, int]) -> str | None:
+    """As `file:line`, if it is a `for` loop."""
     code, start = loop
+    if dis.opname[code.co_code[start]] not in ("FOR_ITER", "EXTENDED_ARG"):
+        return None
     line = next(line for first, end, line in code.co_lines() if first <= start < end)
     return f"{Path(code.co_filename).absolute()}:{line}"
 

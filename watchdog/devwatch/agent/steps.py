@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary, ref
 
 from devwatch.agent.skipped_steps import SkippedSteps
 from devwatch.agent.stack import CallSite, call_site, is_library, loops_around, module_of, stack
+from devwatch.agent.tracking import birthplaces
 
 RETIRED_AFTER_STEPS = 16  # lazy regularisers and critics' generators step at least this often
 
@@ -84,9 +85,15 @@ class Steps:
         return list(self._turns)
 
     def loops(self) -> list[tuple[CodeType, int]]:
-        """The script's own, around the step's first optimizer call, outermost first."""
-        site = next((turn.site for turn in self._turns.values() if not turn.is_inner), [])
-        return [loop for loop in loops_around(site) if not is_library(loop[0])]
+        """The script's own, around the step's first optimizer call, outermost first.
+
+        One in which the optimizer was made, as over folds, is not this training's.
+        """
+        for optimizer, turn in self._turns.items():
+            if not turn.is_inner:
+                outer = loops_around(birthplaces.get(optimizer, []))
+                return [loop for loop in loops_around(turn.site) if not (loop in outer or is_library(loop[0]))]
+        return []
 
     def enter(self) -> bool:
         """Notes the start of an optimizer's call, and says whether it is the outermost."""

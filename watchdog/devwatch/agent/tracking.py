@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 import sys
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from devwatch.agent.hooks import call_after
 from devwatch.agent.import_watch import when_imported
-from devwatch.agent.stack import stack, variables_of
+from devwatch.agent.stack import CallSite, call_site, stack, variables_of
 
 # Three of torch's schedulers do not call their base class's constructor.
 _SCHEDULERS = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")
@@ -26,15 +26,21 @@ _CLASSES = {
 _SEARCH_DEPTH, _SEARCH_WIDTH = 3, 64
 
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id: a module may define __eq__
+birthplaces: WeakKeyDictionary[Any, CallSite] = WeakKeyDictionary()  # of optimizers
 
 
 def install() -> None:
+    call_after(sys.modules["torch.optim"].Optimizer, "__init__", _note_birthplace)
     for name in _CLASSES:
         when_imported(name, lambda name=name: _track_classes(name))  # type: ignore[misc]
 
 
 def note(found: Any, *_: object) -> None:
     _objects[id(found)] = found
+
+
+def _note_birthplace(optimizer: Any) -> None:
+    birthplaces[optimizer] = call_site(stack())
 
 
 def alive() -> list[Any]:

@@ -46,7 +46,7 @@ def _exec(parser: argparse.ArgumentParser) -> None:
         "--restarts", metavar="N", type=int, default=0, help="start a rescued job again, N times at most"
     )
     parser.add_argument(
-        "--resume", metavar="DIR", help="an earlier run's folder, for devwatch.resume() to load from"
+        "--resume", metavar="DIR", help="an earlier run's folder, to go on from its checkpoint"
     )
     parser.add_argument(
         "--name", help="of the run's folder; the same command and name go on from it, until it has finished"

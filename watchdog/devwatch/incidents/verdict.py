@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from devwatch import limits
-from devwatch.incidents import phrases, spills
+from devwatch.incidents import phrases, resuming, spills
 from devwatch.incidents.causes import Cause, Kind, allocator_figures, find_cause
 from devwatch.incidents.entries import ExitEntry, VerdictEntry
 from devwatch.incidents.evidence import Evidence
@@ -31,7 +31,8 @@ class Verdict:
     cause: Cause
 
     def for_terminal(self) -> list[str]:
-        return [f"devwatch: {self.summary}", *(f"  {label:<12}{text}" for label, text in self.facts.items())]
+        facts = self.facts | {"loop": resuming.rewritten_loop(self.evidence)}
+        return [f"devwatch: {self.summary}", *(f"  {label:<12}{text}" for label, text in facts.items() if text)]
 
     def in_one_line(self) -> str:
         labels = [label for label in _BRIEF_FACTS if label in self.facts]
@@ -55,6 +56,7 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
         **spills.facts(evidence),
         "tried": "; ".join(_attempts(evidence)),
         "checkpoint": _checkpoint(evidence),
+        "resumed": resuming.resumed(evidence),
         "next": _advice(evidence, cause),
     }
     shown = {label: text for label, text in facts.items() if text}
@@ -182,18 +184,10 @@ def _attempts(evidence: Evidence) -> Iterator[str]:
 
 
 def _checkpoint(evidence: Evidence) -> str | None:
-    if not (save := _last_save(evidence)):
+    if not (save := resuming.last_save(evidence)):
         return "none was saved" if evidence.tree and evidence.tree.agents else None
     where = shlex.quote(str(save["path"])) if "path" in save else "saved by the script's own callback"
     return f"step {save.get('step')}, {where}"
-
-
-def _last_save(evidence: Evidence) -> dict[str, Any]:
-    """Under `exec`, a checkpoint from before a restart counts too."""
-    saves = evidence.record.events("checkpoint_saved")
-    is_exec = evidence.record.header.command == "exec"
-    own = [save.fields for save in saves if is_exec or save in evidence.events]
-    return own[-1] if own else {}
 
 
 def _advice(evidence: Evidence, cause: Cause) -> str:
@@ -208,10 +202,4 @@ def _advice(evidence: Evidence, cause: Cause) -> str:
         key = spills.advice_after_success(evidence)
     room = phrases.more_room(evidence.reading)
     advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
-    if with_spill := spills.advice(evidence):
-        advice += f"; {with_spill}"
-    end = evidence.end
-    is_unfinished = evidence.ends_abruptly or (end is not None and (end.stopped or end.status))
-    if is_unfinished and not evidence.was_restarted and _last_save(evidence).get("path"):
-        advice += "; to go on, call `devwatch.resume()` in the script and give `exec --resume CHECKPOINT`"
-    return advice
+    return "; ".join(filter(None, [advice, spills.advice(evidence), resuming.advice(evidence)]))

@@ -89,13 +89,13 @@ class Lightning(Framework):
         package = next(name for name in _PACKAGES if _is_trainer_of(name, trainer))
 
         class Boundary(sys.modules[package].Callback):  # type: ignore[misc]
-            has_waited = False
+            passed_over: int | None = None
 
             def on_train_batch_end(self, *_: object) -> None:
-                if (
-                    trainer.is_last_batch and not self.has_waited
-                ):  # resumed there, it would skip the validation
-                    self.has_waited = True
+                # Resumed at an epoch's last batch, it would skip the validation. So wait for one more step.
+                if self.passed_over is None and trainer.is_last_batch:
+                    self.passed_over = trainer.global_step
+                if self.passed_over == trainer.global_step:
                     return
                 trainer.callbacks = [other for other in trainer.callbacks if other is not self]
                 callback()
@@ -106,15 +106,17 @@ class Lightning(Framework):
 
 def _seek(loaded: Loaded, checkpoint: dict[str, Any], accumulated: int) -> None:
     """Lightning goes on counting batches from its checkpoint, but would read them from the first again."""
-    records = [
-        found for found in (loaded.place or {}).get("passes", ()) if found["is_open"] and found["position"]
-    ]
-    if records:
-        counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-        position = counts["processed"] - counts["processed"] % accumulated  # later gradients were lost
-        counts |= {
-            name: min(count, position) for name, count in counts.items() if position < counts["processed"]
-        }
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    counts, records = progress["current"], []
+    if not (progress["is_last_batch"] and counts["processed"] == counts["ready"]):
+        position = counts["processed"] - counts["processed"] % accumulated
+        if position < counts["ready"]:  # it crashed, and the later batches' gradients were lost
+            progress["is_last_batch"] = False
+            for name, count in counts.items():
+                progress["total"][name] -= count - position
+                counts[name] = position
+        saved = [found for found in (loaded.place or {}).get("passes", ()) if found["is_open"]]
+        records = [found for found in saved if found["position"]] if position else saved[-1:]
         records = [found | {"position": position} if len(records) == 1 else found for found in records]
     loaded.seek(records, numbered=False)
     if not records:

@@ -133,11 +133,14 @@ class Seek:
         if (record := self._unfetched.pop(current, None)) is None:
             return
         self._skipped.append(record["skipped"])
-        if passes.is_iterable_style(passes.loader_of(current.iterator())):  # it can only be read again
+        iterator: Any = current.iterator()
+        if passes.is_iterable_style(passes.loader_of(iterator)):  # it can only be read again
             for _ in range(record["skipped"]):
                 fetch()
         if record["is_open"]:
             self.arrive()
+        if not (record["skipped"] or iterator._num_workers):  # its order is yet to be drawn
+            randomness.restore(record["rng"], ())
 
     def after_end(self, ended: Pass) -> None:
         if ended is self._last and not (self._ends_open or self._waiting):
