@@ -215,7 +215,10 @@ def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike
     ("script", "shown"),
     [
         ("\nfor epoch in range(9):  # all\n    pass", "for epoch in devwatch.resumable(range(9)):"),
-        ("\ufeff\r\nfor i, (x, y) in zip(\r\n  a, b): pass", "for i, (x, y) in devwatch.resumable(zip(a, b)):"),
+        (
+            "\ufeff\r\nfor i, (x, y) in zip(\r\n  a, b): pass",
+            "for i, (x, y) in devwatch.resumable(zip(a, b)):",
+        ),
         ("\nfor epoch in devwatch.resumable(range(9)): pass", None),
         ("\nedited = since", None),
         ("for (", None),
@@ -223,14 +226,19 @@ def test_an_allocation_that_takes_over_a_second_within_one_step_is_still_a_spike
 )
 def test_a_job_that_resumes_nothing_is_shown_its_loop_rewritten(script, shown, tmp_path):
     (tmp_path / "train.py").write_text(script)
-    run = leaking().event("checkpoint_saved", path="7.pt", step=7, resumable=False, loop=f"{tmp_path}/train.py:2")
+    run = leaking().event(
+        "checkpoint_saved", path="7.pt", step=7, resumable=False, loop=f"{tmp_path}/train.py:2"
+    )
     verdict = verdict_on(run.stop())
     assert "wrap the loop at train.py:2 in `devwatch.resumable()`" in verdict.facts["next"]
-    assert [line[14:] for line in verdict.for_terminal() if line.startswith("  loop")] == [shown][: bool(shown)]
+    assert [line[14:] for line in verdict.for_terminal() if line.startswith("  loop")] == [shown][
+        : bool(shown)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("save", "advice"), [({"resumable": True}, ["to go on, give `exec --resume CHECKPOINT`"]), ({"bytes": None}, [])]
+    ("save", "advice"),
+    [({"resumable": True}, ["to go on, give `exec --resume CHECKPOINT`"]), ({"bytes": None}, [])],
 )
 def test_a_script_that_can_resume_is_not_told_to_change(save, advice):
     verdict = verdict_on(leaking().event("checkpoint_saved", path="7.pt", step=7, **save).stop())
@@ -240,4 +248,6 @@ def test_a_script_that_can_resume_is_not_told_to_change(save, advice):
 def test_the_verdict_says_in_what_a_resumed_run_differs():
     run = leaking().event("checkpoint_resumed", step=3, missing="")
     run.event("checkpoint_resumed", step=8, missing="an evaluation was cut short")
-    assert verdict_on(run.stop()).facts["resumed"] == "from steps 3, 8; not exact: an evaluation was cut short"
+    assert (
+        verdict_on(run.stop()).facts["resumed"] == "from steps 3, 8; not exact: an evaluation was cut short"
+    )

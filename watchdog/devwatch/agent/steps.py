@@ -92,7 +92,9 @@ class Steps:
         for optimizer, turn in self._turns.items():
             if not turn.is_inner:
                 outer = loops_around(birthplaces.get(optimizer, []))
-                return [loop for loop in loops_around(turn.site) if not (loop in outer or is_library(loop[0]))]
+                return [
+                    loop for loop in loops_around(turn.site) if not (loop in outer or is_library(loop[0]))
+                ]
         return []
 
     def enter(self) -> bool:

@@ -37,7 +37,9 @@ def advice(evidence: Evidence) -> str | None:
     if save.get("resumable"):
         return f"to go on, {_FLAG}"
     if save.get("loop"):
-        return f"to go on, wrap the loop at {Path(str(save['loop'])).name} in `devwatch.resumable()` and {_FLAG}"
+        return (
+            f"to go on, wrap the loop at {Path(str(save['loop'])).name} in `devwatch.resumable()` and {_FLAG}"
+        )
     return f"to go on, call `devwatch.resume()` in the script and {_FLAG}"
 
 

@@ -5,7 +5,6 @@ import signal
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from devwatch import limits
 from devwatch.incidents import phrases, resuming, spills
@@ -32,7 +31,10 @@ class Verdict:
 
     def for_terminal(self) -> list[str]:
         facts = self.facts | {"loop": resuming.rewritten_loop(self.evidence)}
-        return [f"devwatch: {self.summary}", *(f"  {label:<12}{text}" for label, text in facts.items() if text)]
+        return [
+            f"devwatch: {self.summary}",
+            *(f"  {label:<12}{text}" for label, text in facts.items() if text),
+        ]
 
     def in_one_line(self) -> str:
         labels = [label for label in _BRIEF_FACTS if label in self.facts]
