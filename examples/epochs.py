@@ -1,6 +1,6 @@
 """An image classifier's usual loop, with one word added. Stopped anywhere, it still ends with the same weights.
 
-devwatch exec --limit 700MiB --restarts 9 -- python examples/epochs.py --leak 6
+devwatch exec --limit 600MiB --restarts 9 -- python examples/epochs.py --leak 6
 """
 
 import argparse

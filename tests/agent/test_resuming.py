@@ -159,3 +159,27 @@ def test_a_worker_that_torchrun_restarts_uncounted_is_the_same_training(
     (tmp_path / "finish").touch()
     second = worker(torchrun)
     assert (second.wait(), second.stdout) == (0, f"resumed at {step if resumes else 0}\n")
+
+
+@pytest.mark.parametrize(("repeatable_seconds", "is_exact"), [(60, True), (0, False)])
+def test_a_recent_exact_checkpoint_is_preferred_to_that_of_a_crash(
+    repeatable_seconds, is_exact, job, supervisor, tmp_path
+):
+    source = f"""
+        import os, devwatch, parts
+        devwatch.agent.checkpoint.owners.REPEATABLE_SECONDS = {repeatable_seconds}
+        model, optimizer, take_step = parts.simple()
+        if not devwatch.resume(model, optimizer):
+            for _ in parts.paced():
+                take_step()
+            take_step()
+            raise MemoryError
+    """
+    script = str(write(tmp_path / "train.py", source))
+    first = job(script)
+    supervisor.ask()
+    (tmp_path / "finish").touch()
+    assert (first.wait(), job(script).wait()) == (1, 0)
+    exact, crashed = supervisor.events("checkpoint_saved")
+    assert exact["step"] < crashed["step"]
+    assert supervisor.wait_for("checkpoint_resumed")["step"] == (exact if is_exact else crashed)["step"]

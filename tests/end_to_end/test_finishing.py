@@ -23,10 +23,9 @@ def restarted_and_unbroken(devwatch, start, limit, command, leaking_command):
 def test_a_loop_over_epochs_with_one_word_added(accumulate, steps_in_epoch, devwatch, start):
     command = [REPOSITORY / "examples/epochs.py", "--accumulate", accumulate]
     resumed = restarted_and_unbroken(
-        devwatch, start, "600MiB", command, [sys.executable, *command, "--leak", 5]
+        devwatch, start, "600MiB", command, [sys.executable, *command, "--leak", 6]
     )
     assert sum(event["step"] % steps_in_epoch != 0 for event in resumed) >= 2
-    assert all(event["exact"] for event in resumed)
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])

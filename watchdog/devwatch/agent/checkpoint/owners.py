@@ -13,6 +13,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,8 @@ from devwatch.agent.steps import steps
 from devwatch.protocol import TRAININGS_FOLDER, TRY_VARIABLE
 
 Owner = dict[str, Any]
+
+REPEATABLE_SECONDS = 60.0
 
 # What a requeue, a launcher, a new pod or a new shell changes, and that does not say what is trained.
 # The index in a Slurm array often does.
@@ -59,6 +62,7 @@ class _Training:
     claim: IO[bytes] | None = None
     has_stepped: bool = False
     has_resumed: bool = False
+    exact_save: tuple[int, float] | None = None  # the last one's step and time
     optimizers: WeakSet[Any] = field(default_factory=WeakSet)  # those that were alive when it began
     parameters: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
 
@@ -77,6 +81,17 @@ def has_stepped() -> bool:
 
 def has_resumed() -> bool:
     return bool(_training and _training.has_resumed)
+
+
+def note_exact_save(step: int) -> None:
+    assert _training
+    _training.exact_save = step, time.monotonic()
+
+
+def recent_exact_step() -> int | None:
+    """Of a save so recent that repeating the steps since is a fair price for the same results."""
+    step, when = (_training and _training.exact_save) or (None, 0.0)
+    return step if time.monotonic() - when <= REPEATABLE_SECONDS else None
 
 
 def agree(owner: Owner, *, resumed: bool) -> None:

@@ -33,6 +33,7 @@ class _Offer(NamedTuple):
     step: int
     quality: int
     file: str
+    exact_step: int  # of an exact save that came just before it, or 0
 
 
 def resume(*objects: Any) -> int:
@@ -156,6 +157,8 @@ def _choose(group: Group, is_usable: Callable[[Path], object], *, needs_weights:
         return None
     owners.agree(owner, resumed=True)
     best = max(offers)
+    exact = [offer for offer in offers if (offer.step, offer.quality) == (best.exact_step, folders.EXACT)]
+    best = max((offer for offer in exact if offer.is_own == best.is_own), default=best)
     for offer in sorted(offers, key=lambda offer: offer.step):
         if offer.is_own and (folder := Path(offer.file).parent).parent == folders.home():
             folders.lineage[folder] = offer.quality
@@ -188,7 +191,8 @@ def _offers(is_usable: Callable[[Path], object], *, needs_weights: bool) -> list
         elif objection := owners.objection(saved.get("owner"), file, given=file in given):
             objections.setdefault(objection, file)
         else:
-            offers.append(_Offer(quality > folders.TORN, file not in given, step, quality, str(file)))
+            is_whole, exact_step = quality > folders.TORN, saved.get("exact_step") or 0
+            offers.append(_Offer(is_whole, file not in given, step, quality, str(file), exact_step))
     if not offers:
         if problems:
             raise UserError(problems[0])

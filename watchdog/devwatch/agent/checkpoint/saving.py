@@ -97,6 +97,8 @@ class Save:
             folder = self._finish_after_framework(draft, missing)
         else:
             folder = self._on_rank_0(lambda: self._publish(draft, self._main_file(missing)))
+        if not missing:
+            owners.note_exact_save(self._step)
         size = sum(path.stat().st_size for path in folder.rglob("*") if self._is_ours(folder, path))
         if self._announces:
             self._announce(str(folder / folders.MAIN_FILE), size, missing)
@@ -180,6 +182,7 @@ class Save:
         header = {"format": FORMAT, "step": self._step, "exact": not missing, "missing": missing}
         header |= {"torn": self._point.torn or self._point.swapped, "owner": owners.current()}
         header |= {"named": bool(script.resumed), "weights_only": not self._training.optimizers}
+        header |= {"exact_step": owners.recent_exact_step() if missing else None}
         return header | {"layout": self._layout, "world_size": self._group.size} | _NO_WEIGHTS | self._state
 
     def _on_rank_0(self, work: Callable[[], Path]) -> Path:
@@ -209,7 +212,6 @@ class Save:
         return path.is_file() and path.relative_to(folder).parts[0] not in FILE_NAMES
 
     def _save_framework(self, folder: Path) -> None:
-        """After ours is safe, because theirs may need memory that is not there."""
         framework = self._point.framework
         if framework is None or framework.file_name is None:
             return
