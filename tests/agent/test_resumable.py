@@ -18,7 +18,7 @@ EXACT = [
         "the_loader_in_each_epoch",
         "resume_with_a_loader",
     ),
-    "best_model_in_a_dict",
+    *("best_model_in_a_dict", "with_accelerate"),
 ]
 TOLD = {
     "augmentation_in_workers": "workers draw random numbers",

@@ -162,7 +162,7 @@ def test_a_worker_that_torchrun_restarts_uncounted_is_the_same_training(
 
 
 @pytest.mark.parametrize(("repeatable_seconds", "is_exact"), [(60, True), (0, False)])
-def test_a_recent_exact_checkpoint_is_preferred_to_that_of_a_crash(
+def test_a_recent_exact_save_is_preferred_to_a_crashs(
     repeatable_seconds, is_exact, job, supervisor, tmp_path
 ):
     source = f"""

@@ -122,6 +122,17 @@ def accumulation():
     return [model]
 
 
+def with_accelerate():
+    from accelerate import Accelerator
+
+    loader = DataLoader(Samples(28), batch_size=4, shuffle=True)
+    model, optimizer, scheduler, loader = Accelerator(cpu=True).prepare(*parts(), loader)
+    for _ in devwatch.resumable(range(EPOCHS)):
+        train(model, optimizer, loader)
+        scheduler.step()
+    return [model]
+
+
 def subset_each_epoch():
     model, optimizer, _ = parts()
     rows = torch.randn(100, 8)
