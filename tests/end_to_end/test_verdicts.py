@@ -125,7 +125,9 @@ def test_losses_kept_with_their_graph(devwatch, trainer, bystander):
 def test_growing_loader_workers(devwatch, trainer, bystander):
     setup = LOADER.format(each_sample='cache.append(b"x" * (3 << 20)); yield number')
     run = devwatch("exec", "--limit", "600M", *trainer(setup=setup, batches="loader"))
-    assert verdict_of(run).kind == "loader_workers"
+    verdict = verdict_of(run)
+    assert (run.wait(), verdict.kind) == (75, "loader_workers")
+    assert "restart_workers skipped (Samples is an iterable dataset" in verdict.facts["tried"]
 
 
 def test_a_full_dev_shm(start, trainer, tmp_path, bystander):

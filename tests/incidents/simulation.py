@@ -34,6 +34,7 @@ class Simulation:
         self.config = config or config_of()
         self.source, self.pool, self.total, self.name = source, pool, total, name
         self.now, self.state, self.decisions = START, {}, []
+        self.worker_restarts = 0
         self.on_lines = lambda _lines: None
         self.history = History(Header(START, FORMAT, VERSION, "0", "exec", "node", time.time()), self.config)
         processes = [
@@ -62,6 +63,14 @@ class Simulation:
         rule = self.decisions[-1][1].rule
         return self.event("action_finished", action="stop", rule=rule, outcome="done").exit(-15, stopped=True)
 
+    def restart_workers(self):
+        """In place of the last rule's stop."""
+        action = {"action": "restart_workers", "rule": self.decisions[-1][1].rule}
+        self.event("action_started", **action)
+        self.now, self.worker_restarts = self.now + 0.5, self.worker_restarts + 1
+        self.event("workers_restarted", restarts=self.worker_restarts, before_stop=True, detail="afresh")
+        return self.event("action_finished", **action, outcome="done")
+
     def exit(self, status, *, stopped=False, oom_kill_ago=None, counter="host"):
         oom_kill_at = None if oom_kill_ago is None else self.now - oom_kill_ago
         self.history.add_note("exit", ExitEntry(self.now, JOB, status, stopped, False, counter, oom_kill_at))
@@ -77,7 +86,15 @@ class Simulation:
     def _sample(self, trainer, worker, others, steps):
         use = trainer + worker
         reading = Reading(self.source, self.pool, self.total, max(0, self.total - use - others))
-        job = Job(JOB, self.name, TRAINER, START, {self.pool: use}, stepping=bool(steps))
+        job = Job(
+            JOB,
+            self.name,
+            TRAINER,
+            START,
+            {self.pool: use},
+            stepping=bool(steps),
+            worker_restarts=self.worker_restarts,
+        )
         sample = Sample(self.now, (reading,), (job,))
         self.state, decisions = engine.step(self.state, self.config, sample)
         held = {JOB: {"trainer": {TRAINER: trainer}, "worker": {WORKER: worker}}}

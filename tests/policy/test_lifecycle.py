@@ -61,6 +61,8 @@ def job_in(phase, **state):
         job.request = request(Checkpoint())
     elif phase is Phase.POSTPONED:
         job.request = request(Stop(), postpones=True)
+    elif phase is Phase.REPLACING_WORKERS:
+        job.request = request(Stop(), postpones=True, workers_grow=True, pressure=pool(seconds_left=2))
     elif phase is not Phase.RUNNING:
         job.request = request(Kill() if phase is Phase.KILLING else Stop())
     if phase is not Phase.RUNNING:
@@ -86,6 +88,8 @@ def rule_fired(job, phase):
         job.kinds(m.RuleFired(LEAK, pool()._replace(pool="other"))),
         job.kinds(m.RuleFired(KILL, pool()), 1),
     )
+    if phase is Phase.REPLACING_WORKERS:
+        return (stop, kill) == ([m.Respond], [])
     return (stop, kill) == ([] if phase is Phase.STOPPING else [m.Respond], [m.Respond])
 
 
@@ -119,6 +123,11 @@ def confirmed(job, _phase):
     return m.KillTree in map(type, job.confirm(kill)) and job.state.phase is Phase.KILLING
 
 
+def workers_restarted(job, _phase):
+    job(stop := request(Stop(), workers_grow=True))
+    return job(m.WorkersRestarted(DONE))[-1].request is stop and job.state.phase is Phase.CONFIRMING
+
+
 def terminated(job, _phase):
     stale = job(m.Terminated(request(Stop()), True))
     return stale == [] and job.kinds(m.Terminated(job.request, True)) == [m.KillTree]
@@ -142,7 +151,7 @@ def allocation_failed(job, _phase):
 
 
 def exited(job, phase):
-    finishes = [m.Finish] if phase in (Phase.POSTPONED, Phase.CONFIRMING) else []
+    finishes = [m.Finish] if phase in (Phase.POSTPONED, Phase.REPLACING_WORKERS, Phase.CONFIRMING) else []
     is_ending = phase in (Phase.STOPPING, Phase.KILLING)
     return job.kinds(m.Exited(3)) == finishes and job.state.phase is (phase if is_ending else Phase.EXITED)
 
@@ -164,6 +173,7 @@ CHECKS = {
     m.SaveStarted: save_started,
     m.SaveFinished: save_finished,
     m.Sampled: sampled,
+    m.WorkersRestarted: workers_restarted,
     m.Confirmed: confirmed,
     m.Terminated: terminated,
     m.Escalated: lambda job, _: job.kinds(m.Escalated()) == [m.KillTree],

@@ -24,7 +24,7 @@ class Pool:
         self.chance, self.now = random.Random(seed), 0.0
         self.states = {job: JobState(progress=m.Progress(self.chance.choice([None, 0, 2]))) for job in JOBS}
         self.unanswered, self.finishes, self.seen = [], Counter(), Counter()
-        self.paused, self.signalled, self.ended = set(), set(), set()
+        self.paused, self.signalled, self.ended, self.tried_workers = set(), set(), set(), set()
 
     def post(self, job, event):
         if isinstance(event, m.Request):
@@ -49,6 +49,12 @@ class Pool:
                 self.paused.remove(job)
             case m.Escalate(other):
                 self.post(other, m.Escalated())
+            case m.RestartWorkers(request, timeout):
+                assert (request.workers_grow, request.action, request.refusal) == (True, Stop(), None)
+                assert request not in self.tried_workers, "one stop restarts the workers twice"
+                assert math.isfinite(timeout)
+                self.tried_workers.add(request)
+                self.unanswered.append((job, command))
             case m.Save() | m.Confirm() | m.Terminate() | m.KillTree():
                 assert math.isfinite(command.timeout)
                 self.unanswered.append((job, command))
@@ -67,6 +73,8 @@ class Pool:
         match command:
             case m.Save(request):
                 self.post(job, m.SaveFinished(request, choice([DONE, FAILED])))
+            case m.RestartWorkers():
+                self.post(job, m.WorkersRestarted(choice([DONE, FAILED])))
             case m.Confirm(request):
                 ending = {name: name for name, state in self.states.items() if state.ending and name != job}
                 doubt, is_locked = choice([None, None, None, "no"]), choice([False, False, True])
@@ -80,7 +88,10 @@ class Pool:
     def anything(self):
         choice, job = self.chance.choice, self.chance.choice(JOBS)
         self.now += choice([0, 0.01, 1, 100])
-        flags = {name: choice([True, False]) for name in ("before_stop", "postpones", "has_handler")}
+        flags = {
+            name: choice([True, False])
+            for name in ("before_stop", "postpones", "has_handler", "workers_grow")
+        }
         save, refusal = choice([None, DONE, FAILED, lifecycle.NOT_STARTED]), choice([None] * 9 + ["dry run"])
         events = {
             m.Request(choice(ACTIONS), LEAK, self.pressure(), save=save, refusal=refusal, **flags): 8,
@@ -113,6 +124,7 @@ def test_the_promises_hold_in_any_order():
         run.fall_quiet()
         assert set(run.finishes.values()) == {1}, f"seed {seed}: a wait did not end, or ended twice"
         assert not run.paused, f"seed {seed}"
+        assert not any(state.tried_workers for state in run.states.values()), f"seed {seed}"
         for job in JOBS:
             run.now += 1000
             run.post(job, m.Exited(0))

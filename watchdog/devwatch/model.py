@@ -64,6 +64,7 @@ class Job:
     failed_allocations: Mapping[str, int] = field(default_factory=dict)  # by pool, since it started
     # By pool: the share of its recent fall that each job under another `exec` has taken.
     peer_shares: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    worker_restarts: int = 0  # how often devwatch has replaced its DataLoader workers
 
 
 @dataclass(frozen=True, slots=True)

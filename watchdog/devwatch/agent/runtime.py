@@ -30,6 +30,7 @@ from devwatch.agent.hooks import (
 from devwatch.agent.import_watch import when_imported
 from devwatch.agent.link import TICK_SECONDS, Link
 from devwatch.agent.loaders import passes
+from devwatch.agent.loaders.workers import WorkerRestarts
 from devwatch.agent.process_group import hook_process_groups
 from devwatch.agent.requests import Request, Work, WorkQueue
 from devwatch.agent.stack import module_of, stack
@@ -57,7 +58,7 @@ def _take_snapshot(_request: Request) -> Result:
     return tensor_snapshot.take(give_way=_is_save_wanted)
 
 
-# A new kind of request is one line here. Only `checkpoint`, which needs a step boundary, is served apart.
+# A new kind of request is one line here. `checkpoint` and `restart_workers` wait for other moments.
 WORK = {
     "synchronize": Work(lambda _: caches.synchronize(), lambda _: caches.synchronize_while_idle()),
     "empty_cache": Work(
@@ -76,6 +77,7 @@ class Agent:
         self.link = Link(addresses, hello, self._accept, self._tick)
         self.checkpointer = Checkpointer(self.link.emit)
         self._queue = WorkQueue()
+        self._workers = WorkerRestarts()
         self._cycles = CycleCollector(self.link.emit, enabled=not hello["dry_run"])
         self._forward = ForwardWatch(lambda *_: self._serve_queue())
         self._reported: tuple[int, protocol.Message] | None = None
@@ -118,6 +120,7 @@ class Agent:
         self.link.abandon_after_fork()
         ForwardWatch.reset_after_fork()
         self.checkpointer.abandon_after_fork()
+        self._workers.abandon_after_fork()
 
     def _serve_queue(self) -> None:
         began = time.monotonic()
@@ -133,6 +136,8 @@ class Agent:
         request = Request(self.link, message)
         if message["action"] == "checkpoint":
             self.checkpointer.accept(request)
+        elif message["action"] == "restart_workers":
+            self._workers.accept(request)
         elif work := WORK.get(message["action"]):
             self._queue.waiting[request] = work
         else:
@@ -141,6 +146,7 @@ class Agent:
     def _tick(self) -> None:
         self.checkpointer.tick()
         self._cycles.tick()
+        self._workers.tick()
         is_waiting = self.checkpointer.phase in (Phase.REQUESTED, Phase.STEPPED)
         self.link.tick_seconds = HURRIED_TICK_SECONDS if is_waiting else TICK_SECONDS
         self._queue.serve_overdue()

@@ -33,6 +33,10 @@ class EmptyCache(Action, frozen=True, tag="empty_cache"):
     timeout: Seconds = Seconds(10)
 
 
+class RestartWorkers(Action, frozen=True, tag="restart_workers"):
+    timeout: Seconds = Seconds(60)  # for the next batch to be fetched, and the new workers to start
+
+
 class Checkpoint(Action, frozen=True, tag="checkpoint"):
     timeout: Seconds = Seconds(120)  # for a step boundary to come, and for a save that makes no progress
 
@@ -87,6 +91,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     postpone_stop: bool = (
         False  # `stop` waits for the last safe moment, unless a SIGTERM handler needs the time
     )
+    restart_workers_first: bool = False  # in place of `stop`, if DataLoader workers are what grows
     hold: Seconds = field(name="for", default=Seconds(0))
     cooldown: Seconds = Seconds(60)
     clear_above: Threshold | None = None

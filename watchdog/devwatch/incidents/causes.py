@@ -40,6 +40,9 @@ class Cause(NamedTuple):
 def find_cause(evidence: Evidence) -> Cause:
     """Never "kernel_oom_kill": after one, this returns what filled the pool."""
     failure, reading = evidence.failure.kind if evidence.failure else None, evidence.reading
+    if evidence.only_restarted_workers:  # that new ones made room is the proof
+        points = evidence.series(evidence.job_use_in)
+        return Cause("loader_workers", growth.climb_of(points) if len(points) > 1 else None)
     if evidence.only_spilled:
         own = _own_growth(evidence)
         return own if own.kind in ("leak", "kept_graph") and own.suspect else Cause("spilled")

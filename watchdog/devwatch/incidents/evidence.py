@@ -1,5 +1,7 @@
 """The evidence in a record: which job, which pool and which moment are in question, and what grew."""
 
+import itertools
+import math
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -50,7 +52,16 @@ class Evidence:
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
         if self.only_spilled:
             self.time, self.firing = min(self.time, spills[0].time + signs.LAST_SECONDS / 2), None
-        if self.firing and (self.was_stopped or not self._died_suspiciously()):
+        # A job that new workers carried is judged as it was just before they last replaced the old ones.
+        self.worker_restarts = self._helpful_worker_restarts()
+        self.only_restarted_workers = any(e.fields.get("before_stop") for e in self.worker_restarts) and not (
+            self.was_stopped or self._died_suspiciously()
+        )
+        if self.only_restarted_workers:
+            self.only_spilled, self.time = False, self._last_worker_restart_began()
+            self.firing = next((e for e in reversed(self.firings) if self._led_to_restart(e)), None)
+            self.pool = str(self.firing.fields["pool"]) if self.firing else self._suspect_pool()
+        elif self.firing and (self.was_stopped or not self._died_suspiciously()):
             endings = (e for e in self.events if e.fields.get("phase") in ("stopping", "killing"))
             ending = next((event for event in endings if event.time >= self.firing.time), self.firing)
             self.time, self.pool = ending.time, str(self.firing.fields["pool"])
@@ -100,6 +111,9 @@ class Evidence:
         last = [s for s in known if known[-1].time - s.time <= signs.LAST_SECONDS]
         peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.pool_use_in(s) or 0)[-1:]
         before = [s for s in known if s.time <= peak[0].time]
+        restarted = max((e.time for e in self.worker_restarts if e.time < self.time), default=-math.inf)
+        if len(with_these_workers := [s for s in before if s.time > restarted]) >= 3:
+            before = with_these_workers
         stepping = [s for s in before if self.steps_in(s)]
         return stepping if len(stepping) >= 3 else before
 
@@ -186,6 +200,20 @@ class Evidence:
         rules = [str(action.get("rule")) for action in self.completed("stop", "kill")]
         ending = [firing for firing in self.firings if rules and firing.fields.get("rule") == rules[0]]
         return next(reversed(ending or self.firings), None)
+
+    def _helpful_worker_restarts(self) -> list[EventEntry]:
+        told = [e for e in self.events if e.event in ("workers_restarted", "workers_restart_ineffective")]
+        pairs = itertools.zip_longest(told, told[1:])
+        return [e for e, later in pairs if e.event == (later or e).event == "workers_restarted"]
+
+    def _last_worker_restart_began(self) -> float:
+        ended = self.worker_restarts[-1].time
+        starts = (e for e in self.events if e.event == "action_started" and e.time <= ended)
+        return max((e.time for e in starts if e.fields.get("action") == "restart_workers"), default=ended)
+
+    def _led_to_restart(self, firing: EventEntry) -> bool:
+        rules = {action.get("rule") for action in self.completed("restart_workers")}
+        return firing.time <= self.time and firing.fields.get("rule") in rules
 
     def _died_suspiciously(self) -> bool:
         if self.failure or self.was_oom_killed or self.died_of(signal.SIGKILL) or self.died_of(signal.SIGBUS):

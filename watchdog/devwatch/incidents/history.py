@@ -30,7 +30,8 @@ from devwatch.policy import engine
 # A sample of one job is about 600 bytes. A month at one a second fills 15 tiers.
 SEGMENT_BYTES, TIER_BYTES = 320 << 10, 40 << 10
 EVENT_BYTES, NOTE_BYTES = 192 << 10, 256 << 10
-_PINNED_EVENTS = ("started", "job_started", "checkpoint_saved", "spilled")  # the latest of each is kept
+# The latest of each is kept.
+_PINNED_EVENTS = ("started", "job_started", "checkpoint_saved", "spilled", "workers_restarted")
 
 
 class _Point(NamedTuple):

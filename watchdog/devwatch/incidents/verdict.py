@@ -19,7 +19,8 @@ from devwatch.policy import lifecycle
 from devwatch.text import format_bytes, format_seconds, signal_name
 
 MAX_ERROR_LENGTH = 200
-_BRIEF_FACTS = ("grew", "held by", "neighbour", "spilled", "tried", "checkpoint")
+_NOT_WORTH_TELLING = (lifecycle.STILL_RECENT, lifecycle.NOT_NEEDED, lifecycle.WORKERS_REPLACED)
+_BRIEF_FACTS = ("grew", "held by", "neighbour", "spilled", "workers", "tried", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
         "grew": _growth(evidence, cause),
         "held by": cause.suspect and cause.suspect.describe(),
         **spills.facts(evidence),
+        "workers": _worker_restarts(evidence),
         "tried": "; ".join(_attempts(evidence)),
         "checkpoint": _checkpoint(evidence),
         "next": _advice(evidence, cause),
@@ -89,7 +91,8 @@ def _how_it_ended(evidence: Evidence, pool: str) -> str | None:
     if end.stopped:
         return f"{name} was {'killed' if evidence.completed('kill') else 'stopped'} by devwatch"
     if end.status is None or end.status == 0:
-        return f"{name} {'exited' if end.status is None else 'finished'}"
+        helped = ", with new loader workers in place of a stop" * evidence.only_restarted_workers
+        return f"{name} {'exited' if end.status is None else 'finished'}{helped}"
     if end.status < 0:
         return f"{name} died of {signal_name(-end.status) or f'signal {-end.status}'}"
     return f"{name} exited with status {end.status}"
@@ -158,14 +161,26 @@ def _growth(evidence: Evidence, cause: Cause) -> str | None:
     return f"{evidence.name}, by {amount}, mostly in {who} (PID {pid})"
 
 
+def _worker_restarts(evidence: Evidence) -> str | None:
+    latest = {event.event: event for event in evidence.events}
+    restart, setback = latest.get("workers_restarted"), latest.get("workers_restart_ineffective")
+    told = []
+    if restart:
+        count = restart.fields.get("restarts")
+        told.append(f"restarted {'once' if count == 1 else f'{count} times'}: {restart.fields.get('detail')}")
+    if setback and not (restart and restart.time > setback.time):
+        told.append(str(setback.fields.get("detail")))
+    return "; in the end ".join(told)
+
+
 def _attempts(evidence: Evidence) -> Iterator[str]:
     """One phrase for each action and outcome, with a count if it was repeated."""
     counts, freed = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for action in evidence.finished_actions():
         name, outcome = str(action.get("signal") or action.get("action")), str(action.get("outcome"))
-        if outcome == "skipped" and evidence.was_stopped and name != "checkpoint":
+        if outcome == "skipped" and evidence.was_stopped and name not in ("checkpoint", "restart_workers"):
             continue  # skipped only because another action had ended the job
-        if action.get("detail") in (lifecycle.STILL_RECENT.detail, lifecycle.NOT_NEEDED.detail):
+        if action.get("detail") in (result.detail for result in _NOT_WORTH_TELLING):
             continue
         if outcome != "done":
             outcome = f"{outcome.replace('_', ' ')} ({str(action.get('detail', '')).partition(';')[0][:80]})"

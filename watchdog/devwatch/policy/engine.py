@@ -98,6 +98,8 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
     trend, trail = (forecast.begin(now, left), ()) if resized else (old.trend, old.trail)
     if trail and trail[-1].use.keys() - {job.id for job in pool.jobs}:
         trend = forecast.forget_below(trend, now, left)  # the lows of a job that has left say nothing now
+    elif _has_new_workers(old.pool, pool):  # or the next climb would pass for a harmless saw-tooth
+        trend = forecast.begin(now, left)
     trend = forecast.observe(trend, now, left, pool.total)
     if resized or old.rules is not config.rules:
         old = _rewatch(old, config.rules, pool)
@@ -114,6 +116,11 @@ def _observe(old: PoolState | None, pool: Pool, config: Config, now: float) -> P
         old.timers,
         _falling(old, pool, now - old.seen),
     )
+
+
+def _has_new_workers(old: Pool, pool: Pool) -> bool:
+    restarts = {(job.id, job.worker_restarts) for job in pool.jobs if job.worker_restarts}
+    return bool(restarts and restarts - {(job.id, job.worker_restarts) for job in old.jobs})
 
 
 def _falling(old: PoolState, pool: Pool, elapsed: float) -> float:

@@ -3,11 +3,15 @@
     running <-> saving
        |          |
        +-> postponed <-> confirming -> stopping -> killing -> exited -> restarting
-                                                                 +-> waiting -^
+       |          |          ^                                   +-> waiting -^
+       +-> replacing_workers +
 
 A job is ended no earlier than its own saving needs. Under a rule with `postpone_stop`, one that devwatch has
 saved, or that SIGTERM would only kill, runs on to the last safe moment and is saved again on the way. Nothing
 is signalled until a fresh reading confirms it, and only one job of a pool is ended at a time.
+
+Under a rule with `restart_workers_first`, a stop that is nearly due first has the DataLoader workers replaced, if
+they are what grows. It is dropped if a fresh reading is then back over the threshold. Each stop tries that once.
 
 A job on several nodes restarts on all of them or on none. Each node publishes a note of how its part exited, and
 waits for the others'. All then decide from the same notes, and none starts while another's old ranks still live.
@@ -22,7 +26,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from devwatch.config.schema import Checkpoint, Kill, Stop
+from devwatch.config.schema import Checkpoint, Kill, RestartWorkers, Stop
 from devwatch.model import Result
 from devwatch.policy import messages as m
 from devwatch.policy import spill, timing
@@ -33,7 +37,7 @@ REFUSED_COOLDOWN_SECONDS = 30.0  # for a rule whose stop or kill would only be r
 LEVEL_SECONDS = 30.0  # a pool that has not been falling for this long has levelled off
 HANDLER_SECONDS = 2.5  # how long a script's own save is assumed to take
 HEAD_START_SECONDS = 0.25  # of SIGTERM over SIGKILL, when both are due at --limit
-HANDLER_OVERDRAFT = 0.05  # of --limit, for a handler that got its SIGTERM only there
+HANDLER_OVERDRAFT = 0.05  # of --limit, for a handler that got its SIGTERM only there, or a restart of workers
 RECOVERED_SHARE = 0.1  # of a pool: with this much more room again, a postponed stop is dropped
 KILL_SECONDS = 60.0  # giving back a terabyte, or a GPU, takes a while
 SIGNAL_BLAME_SECONDS = 60.0  # a job that exits this soon after a `signal` action was stopped by it
@@ -42,6 +46,7 @@ NODES_SECONDS = 120.0  # for the other nodes' notes: longer than a stop's defaul
 NOT_STARTED = Result("timed_out", "the save had not begun in the time that was left")
 STILL_RECENT = Result("skipped", "the last checkpoint is still recent")
 NOT_NEEDED = Result("skipped", "the job did not have to be ended")
+WORKERS_REPLACED = Result("skipped", "restarting the DataLoader workers made room")
 UNSAVED = Result("skipped", "the checkpoint failed, so the job runs on for as long as it can")
 BEING_ENDED = Result("skipped", "the job is being ended")
 HAS_EXITED = Result("skipped", "the job has exited")
@@ -52,6 +57,7 @@ class Phase(Enum):
     RUNNING = auto()
     SAVING = auto()
     POSTPONED = auto()
+    REPLACING_WORKERS = auto()
     CONFIRMING = auto()
     STOPPING = auto()
     KILLING = auto()
@@ -87,6 +93,8 @@ class JobState(NamedTuple):
     writing: Request | None = None
     last_save: timing.LastSave | None = None
     postponed: Mapping[Request, float] = {}  # with when its pool was last seen falling
+    awaiting_workers: Mapping[Request, float] = {}  # stops, each with its deadline for the restart
+    tried_workers: Mapping[Request, bool] = {}  # stops; True until a fresh reading shows whether it helped
     confirming: tuple[Request, ...] = ()
     ending: Ending | None = None
     paused: bool = False  # its DataLoader workers
@@ -114,6 +122,8 @@ class JobState(NamedTuple):
             return Phase.RESTARTING if self.restarting else Phase.EXITED
         if self.confirming:
             return Phase.CONFIRMING
+        if self.awaiting_workers:
+            return Phase.REPLACING_WORKERS
         return Phase.SAVING if self.saves else Phase.POSTPONED if self.postponed else Phase.RUNNING
 
 
@@ -123,6 +133,8 @@ Step = tuple[JobState, list[Command]]
 def step(state: JobState, event: m.Event, now: float) -> Step:
     row = TRANSITIONS.get((state.phase, type(event)))
     state, commands = row(state, event, now) if row else (state, [])
+    for finished in (command.request for command in commands if isinstance(command, Finish)):
+        state = state._replace(tried_workers=_without(state.tried_workers, finished))
     if state.paused and not (state.writing or state.phase is Phase.STOPPING):
         return state._replace(paused=False), [*commands, m.ResumeWorkers()]
     return state, commands
@@ -134,9 +146,11 @@ def step(state: JobState, event: m.Event, now: float) -> Step:
 def _fire(state: JobState, event: m.RuleFired, now: float) -> Step:
     rule, pool = event.rule, event.pressure.pool
     is_cooling = now < state.cooldowns.get((rule.name, pool), -math.inf)
-    pending = (*state.postponed, *state.confirming)
+    pending = (*state.postponed, *state.awaiting_workers, *state.confirming)
     is_repeat = rule.postpone_stop and any(stop.postpones and _pool(stop).pool == pool for stop in pending)
-    yields = any(stop.postpones for stop in state.confirming) and _can_yield(event)
+    is_near_stop = any(stop.postpones for stop in (*state.awaiting_workers, *state.confirming))
+    is_near_restart = not state.writing and any(save.workers_grow for save in state.saves)
+    yields = (is_near_stop or (is_near_restart and not _is_overdrawn(event.pressure))) and _can_yield(event)
     return state, [] if is_cooling or is_repeat or yields else [m.Respond()]
 
 
@@ -144,11 +158,15 @@ def _fire_while_stopping(state: JobState, event: m.RuleFired, now: float) -> Ste
     """Only a kill is still of use."""
     assert state.ending
     kills = any(isinstance(action, Kill) for action in event.rule.actions)
-    stop, room = state.ending.requests[0], event.pressure.room
+    stop = state.ending.requests[0]
     # A handler that is killed while it writes may destroy the script's own last checkpoint.
-    is_handling = stop.postpones and stop.has_handler and room > -event.pressure.total * HANDLER_OVERDRAFT
+    is_handling = stop.postpones and stop.has_handler and not _is_overdrawn(event.pressure)
     yields = (is_handling or now - state.ending.since < HEAD_START_SECONDS) and _can_yield(event)
     return state, [m.Respond()] if kills and not yields else []
+
+
+def _is_overdrawn(pressure: Pressure) -> bool:
+    return pressure.room <= -pressure.total * HANDLER_OVERDRAFT
 
 
 def _can_yield(event: m.RuleFired) -> bool:
@@ -168,9 +186,11 @@ def _request(state: JobState, request: Request, now: float) -> Step:
     if _can_wait(request):
         announce = m.Announce("stop_postponed", {"rule": _rule_name(request), "saved": _is_saved(request)})
         state = state._replace(postponed={**state.postponed, request: now})
-        if not timing.is_last_moment(request.pressure):
-            return state, [announce]
-        return _review_postponed(state, request, request.pressure, now)
+        if timing.is_last_moment(request.pressure) or _are_workers_due(state, request, request.pressure):
+            return _review_postponed(state, request, request.pressure, now)
+        return state, [] if request in state.tried_workers else [announce]
+    if _are_workers_due(state, request, request.pressure):
+        return _restart_workers(state, request, request.pressure, now)
     has_failed = request.save is not None and request.save.outcome in ("failed", "timed_out")
     handler_may_save = request.has_handler and (request.postpones or request.save == NOT_STARTED)
     if isinstance(request.action, Stop) and has_failed and not handler_may_save:
@@ -228,7 +248,8 @@ def _request_save(state: JobState, request: Request, now: float) -> Step:
     )
     if seconds_left is not None:  # a validation that leaks reaches no step boundary
         inexact_after = wait / 2 if request.before_stop else max(wait, timing.EXACT_SAVE_SECONDS)
-    save = m.Save(request, timeout, inexact_after, stopping=request.before_stop and not request.postpones)
+    stopping = request.before_stop and not (request.postpones or request.workers_grow)
+    save = m.Save(request, timeout, inexact_after, stopping)
     return state._replace(saves={**state.saves, request: PendingSave(now, deadline)}), [save]
 
 
@@ -261,6 +282,13 @@ def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
                 # The stop goes ahead. The agent keeps the request, in case it can still save.
                 state = state._replace(saves={**state.saves, request: save._replace(is_awaited=False)})
                 commands.append(Finish(request, NOT_STARTED))
+    for request, deadline in state.awaiting_workers.items():
+        if _is_overdue(request, deadline, event.pressures.get(_pool(request).pool), now):
+            state, more = _go_on_to_stop(state, request, now)
+            commands += [
+                _ineffective(request, "the workers were not replaced in the time that was left"),
+                *more,
+            ]
     for request in state.postponed:
         state, more = _review_postponed(state, request, event.pressures.get(_pool(request).pool), now)
         commands += more
@@ -269,6 +297,8 @@ def _sampled(state: JobState, event: m.Sampled, now: float) -> Step:
 
 def _review_postponed(state: JobState, request: Request, pressure: Pressure | None, now: float) -> Step:
     others = _without(state.postponed, request)
+    if pressure and _are_workers_due(state, request, pressure):
+        return _restart_workers(state._replace(postponed=others), request, pressure, now)
     if pressure and _is_due(request, pressure):
         if request.refusal:
             return _refuse(state._replace(postponed=others), request, Result("skipped", request.refusal), now)
@@ -309,6 +339,69 @@ def _pause_if_needed(state: JobState, pressures: Mapping[str, Pressure]) -> Step
     return state, []
 
 
+# Restarting workers in place of a stop
+
+
+def _are_workers_due(state: JobState, request: Request, pressure: Pressure) -> bool:
+    """New workers lose what the dataset kept in the old ones, so they too wait for as long as they can."""
+    is_wanted = request.workers_grow and isinstance(request.action, Stop) and not request.refusal
+    is_time = not _can_wait(request) or timing.is_last_moment_for_workers(pressure)
+    return is_wanted and is_time and request not in state.tried_workers
+
+
+def _restart_workers(state: JobState, request: Request, pressure: Pressure, now: float) -> Step:
+    timeout = RestartWorkers().timeout
+    seconds_left = (pressure.seconds_left or 0) if request.postpones else pressure.seconds_left
+    waiting = {**state.awaiting_workers, request: now + timing.affordable_wait(timeout, seconds_left)}
+    commands: list[Command] = [] if state.awaiting_workers else [m.RestartWorkers(request, timeout)]
+    return state._replace(awaiting_workers=waiting), commands
+
+
+def _is_overdue(request: Request, deadline: float, pressure: Pressure | None, now: float) -> bool:
+    """Workers grow only while batches are fetched, so a slow step need not use up the room."""
+    if pressure and _is_overdrawn(pressure):
+        return True
+    return now >= deadline and (not _can_wait(request) or _is_due(request, pressure))
+
+
+def _workers_restarted(state: JobState, event: m.WorkersRestarted, now: float) -> Step:
+    commands: list[Command] = []
+    for request in state.awaiting_workers:
+        if event.result.outcome == "done":
+            state, more = _confirm(_tried(state, request, is_unproven=True), request, _pool(request))
+        else:
+            state, more = _go_on_to_stop(state, request, now)
+        commands += more
+    return state, commands
+
+
+def _judge_restart(state: JobState, event: m.Confirmed, now: float) -> Step:
+    request = event.request
+    if event.doubt:
+        return state, [
+            Finish(request, WORKERS_REPLACED if event.pressure else Result("skipped", event.doubt))
+        ]
+    state, commands = _go_on_to_stop(state, request, now)
+    if event.is_locked:  # there was no reading
+        return state, commands
+    return state, [_ineffective(request, "the threshold is still crossed with new workers"), *commands]
+
+
+def _go_on_to_stop(state: JobState, request: Request, now: float) -> Step:
+    return _request(_tried(state, request, is_unproven=False), request, now)
+
+
+def _tried(state: JobState, request: Request, *, is_unproven: bool) -> JobState:
+    waiting = _without(state.awaiting_workers, request)
+    return state._replace(
+        awaiting_workers=waiting, tried_workers={**state.tried_workers, request: is_unproven}
+    )
+
+
+def _ineffective(request: Request, detail: str) -> m.Announce:
+    return m.Announce("workers_restart_ineffective", {"rule": _rule_name(request), "detail": detail})
+
+
 # Confirming and ending
 
 
@@ -326,6 +419,8 @@ def _confirmed(state: JobState, event: m.Confirmed, now: float) -> Step:
     if request not in state.confirming:
         return state, []
     state = state._replace(confirming=tuple(other for other in state.confirming if other is not request))
+    if state.tried_workers.get(request):
+        return _judge_restart(state, event, now)
     is_blocked = event.is_locked or bool(event.ending)
     is_early = not _is_due(request, event.pressure)
     if _is_near_miss(event) or (_can_wait(request) and not event.doubt and (is_blocked or is_early)):
@@ -390,8 +485,9 @@ def _ended(state: JobState, event: m.Ended, _now: float) -> Step:
 
 def _drop_requests(state: JobState, result: Result) -> Step:
     """A save that is under way is left to answer for itself."""
-    commands: list[Command] = [Finish(request, result) for request in (*state.postponed, *state.confirming)]
-    return state._replace(postponed={}, confirming=(), writing=None), commands
+    pending = (*state.postponed, *state.awaiting_workers, *state.confirming)
+    commands: list[Command] = [Finish(request, result) for request in pending]
+    return state._replace(postponed={}, awaiting_workers={}, confirming=(), writing=None), commands
 
 
 # Exiting and restarting
@@ -524,7 +620,7 @@ def _without(mapping: Mapping[Request, Any], request: Request) -> dict[Request, 
     return {key: value for key, value in mapping.items() if key is not request}
 
 
-_LIVE = (Phase.RUNNING, Phase.SAVING, Phase.POSTPONED, Phase.CONFIRMING)
+_LIVE = (Phase.RUNNING, Phase.SAVING, Phase.POSTPONED, Phase.REPLACING_WORKERS, Phase.CONFIRMING)
 _ENDING = (Phase.STOPPING, Phase.KILLING)
 _ROWS: list[tuple[tuple[Phase, ...], type, Callable[[JobState, Any, float], Step]]] = [
     # in these phases           this event      is handled by
@@ -537,6 +633,7 @@ _ROWS: list[tuple[tuple[Phase, ...], type, Callable[[JobState, Any, float], Step
     (tuple(Phase),              m.SaveFinished, _save_finished),
     (_LIVE,                     m.Sampled,      _sampled),
     ((Phase.STOPPING,),         m.Sampled,      _sampled_while_stopping),
+    ((Phase.REPLACING_WORKERS, Phase.CONFIRMING), m.WorkersRestarted, _workers_restarted),
     ((Phase.CONFIRMING, Phase.STOPPING), m.Confirmed, _confirmed),
     ((Phase.STOPPING,),         m.Terminated,   _escalate),
     ((Phase.STOPPING,),         m.Escalated,    _escalate),

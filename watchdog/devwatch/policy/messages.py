@@ -36,6 +36,7 @@ class Request:
     has_handler: bool = False  # the job catches SIGTERM
     save_seconds: float = 0.0  # how long a save is expected to take
     refusal: str | None = None  # why this job may get no signal at all
+    workers_grow: bool = False  # its DataLoader workers do, and the rule has `restart_workers_first`
 
 
 class RuleFired(NamedTuple):
@@ -53,6 +54,12 @@ class SaveStarted(NamedTuple):
 
 class SaveFinished(NamedTuple):
     request: Request
+    result: Result
+
+
+class WorkersRestarted(NamedTuple):
+    """How a RestartWorkers ended."""
+
     result: Result
 
 
@@ -169,6 +176,13 @@ class SaveAgain(NamedTuple):
     request: Request
 
 
+class RestartWorkers(NamedTuple):
+    """In place of this stop."""
+
+    request: Request
+    timeout: float
+
+
 class Confirm(NamedTuple):
     request: Request
     timeout: float  # for measuring the job's processes
@@ -238,9 +252,9 @@ class Exit(NamedTuple):
 Event = (
     RuleFired | Request | Sampled | SaveStarted | SaveFinished | Confirmed | Terminated | Ended
     | Escalated | Signalled | Reported | AllocationFailed | Exited | Settled | RankJoined
-    | NotesRead
+    | NotesRead | WorkersRestarted
 )  # fmt: skip
 Command = (
     Respond | Finish | Save | SaveAgain | Confirm | Terminate | KillTree | Escalate | PauseWorkers
-    | ResumeWorkers | Announce | StopWithNodes | Publish | Restart | Exit
+    | ResumeWorkers | Announce | StopWithNodes | Publish | Restart | Exit | RestartWorkers
 )  # fmt: skip

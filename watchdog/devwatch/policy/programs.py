@@ -5,13 +5,15 @@ A job may be a shell, a sweep or a Jupyter server that runs several programs sid
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 PEAK_STEP, MOST_PEAKS = 65 / 64, 64
 BASELINE_SHARE = 0.9
 WORTH_SPARING = 32 << 20
 FORGET_SECONDS = 20.0
+# Less than half: when a lone worker copies a shared page, its parent's share grows by as much as its own.
+WORKERS_SHARE = 0.4
 
 Sizes = Mapping[int, int]  # bytes by PID
 
@@ -55,6 +57,11 @@ def growth(peaks: Peaks, sizes: Sizes) -> dict[int, int]:
     level, oldest = sum(sizes.values()) * BASELINE_SHARE, peaks.highs[0] if peaks.highs else {}
     start = next((high for high in reversed(peaks.highs) if sum(high.values()) <= level), oldest)
     return {pid: size - start.get(pid, 0) for pid, size in sizes.items()}
+
+
+def is_growth_in(workers: Set[int], grown: Sizes) -> bool:
+    in_workers = sum(size for pid, size in grown.items() if pid in workers)
+    return in_workers > max(0, sum(grown.values())) * WORKERS_SHARE
 
 
 def to_blame(root: Node, sizes: Sizes, grown: Sizes) -> int | None:

@@ -13,12 +13,12 @@ from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import NamedTuple
 
-from devwatch.config.schema import Checkpoint, EmptyCache, Rule, Synchronize
+from devwatch.config.schema import Checkpoint, EmptyCache, RestartWorkers, Rule, Synchronize
 from devwatch.model import Job
 
 # A rule that would end a job but finds none to blame has only a message to repeat.
 BLAMELESS_COOLDOWN_SECONDS = 60.0
-_IN_JOB = (Synchronize, EmptyCache, Checkpoint)
+_IN_JOB = (Synchronize, EmptyCache, RestartWorkers, Checkpoint)
 
 Subject = str | None  # a job's id, or the pool as a whole
 

@@ -51,6 +51,7 @@ class LiveJob:
         self.sizes: dict[str, Mapping[int, int]] = {}  # of each process
         self.peer_shares: dict[str, tuple[float, ...]] = {}
         self.has_handler = False  # for SIGTERM, when last looked at
+        self.worker_restarts = 0
         self.save_progress: dict[str, int | None] = {}
         self.timed_save_seconds: float | None = None
         # By kind of memory: when caches were last released, and how many releases in a row freed little.

@@ -80,6 +80,10 @@ class Program:
             if in_shm or short_name(worker) == _LOADER_WORKER or grown.get(worker.pid, 0) >= least
         ]
 
+    def has_growing_workers(self) -> bool:
+        grown = {pid: size for pid, size in self.job.growth(RAM).items() if pid in self.tree.members}
+        return programs.is_growth_in({worker.pid for worker in self.workers()}, grown)
+
     def has_sigterm_handler(self) -> bool:
         """Whether SIGTERM would do more than kill it."""
         return any(

@@ -24,6 +24,7 @@ STATE_SECONDS, PROGRESS_SECONDS = 1.0, 0.2
 _IN_JOB = {
     "synchronize": schema.Synchronize,
     "empty_cache": schema.EmptyCache,
+    "restart_workers": schema.RestartWorkers,
     "checkpoint": schema.Checkpoint,
 }
 

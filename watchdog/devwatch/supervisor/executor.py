@@ -26,6 +26,7 @@ class Call:
     program: Program
     decision: Decision | None
     save_again: Callable[[], Coroutine[None, None, None]]
+    restart_workers: Callable[[float], Coroutine[None, None, Result]]  # takes a timeout
     result: Result = field(init=False)
     finished: anyio.Event = field(default_factory=anyio.Event)
 
@@ -75,6 +76,8 @@ class Executor:
                 self._tasks.start_soon(self._answer, job, command)
             case m.SaveAgain(request):
                 self._tasks.start_soon(self._calls[request].save_again)
+            case m.RestartWorkers():
+                self._tasks.start_soon(self._restart_workers, job, command)
             case m.Escalate(other):
                 self.post(self._monitor.registry.jobs[other], m.Escalated())
             case m.PauseWorkers(request):
@@ -86,6 +89,10 @@ class Executor:
                 self._pauses.pop(job).cancel()
             case m.Announce(event, fields):
                 self._emit(event, "warning", job=job.name, pid=job.pid, **fields)
+
+    async def _restart_workers(self, job: LiveJob, command: m.RestartWorkers) -> None:
+        result = await self._calls[command.request].restart_workers(command.timeout)
+        self.post(job, m.WorkersRestarted(result))
 
     async def _answer(self, job: LiveJob, command: m.Save | m.Confirm | m.Terminate | m.KillTree) -> None:
         """Whatever goes wrong, the lifecycle gets its answer."""

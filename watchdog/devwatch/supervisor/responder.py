@@ -8,10 +8,11 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from devwatch.actions import caches, command, notify, signalling
+from devwatch.actions import caches, command, notify, signalling, workers
 from devwatch.actions.turns import Turns
 from devwatch.config import schema
 from devwatch.config.schema import Action, Rule
+from devwatch.config.units import Seconds
 from devwatch.model import Decision, Level, Reading, Result
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.views import reading_view
@@ -199,6 +200,11 @@ class Responder:
             case schema.EmptyCache(timeout=timeout):
                 wait = timing.affordable_wait(timeout, seconds_left)
                 perform = partial(caches.empty_cache, job, wait, response.memory, before_stop=before_stop)
+            case schema.RestartWorkers(timeout=timeout):
+                # In place of a stop, it is the lifecycle that keeps the deadline.
+                is_listed = response.rule is not None and action in response.rule.actions
+                wait = timing.affordable_wait(timeout, seconds_left if is_listed else None)
+                perform = partial(workers.restart, program, wait, self._log.emit, before_stop=before_stop)
             case _:
                 perform = partial(self._request, program, action, response)
         if self.turns is None or before_stop:  # the last save must be a fresh one
@@ -241,6 +247,9 @@ class Responder:
             if saves:
                 await self.perform(saves[0], response, program)
 
+        async def restart_workers(timeout: float) -> Result:
+            return await self.perform(schema.RestartWorkers(timeout=Seconds(timeout)), response, program)
+
         request = m.Request(
             action,
             rule,
@@ -252,8 +261,10 @@ class Responder:
             has_handler=job.has_handler,
             save_seconds=job.save_seconds,
             refusal=self._executor.refusal(job),
+            workers_grow=response.stops and _could_restart_workers(program, response),
         )
-        return await self._executor.request(request, Call(program, response.decision, save_again))
+        call = Call(program, response.decision, save_again, restart_workers)
+        return await self._executor.request(request, call)
 
     async def _name_consumer(self, action: Action, response: Response, pool: Reading) -> None:
         """Only a job shown to be consuming the pool is ended. Otherwise the event says who is."""
@@ -289,6 +300,11 @@ class Responder:
         if decision.seconds_left is not None:
             facts["seconds_left"] = round(decision.seconds_left, 2)
         return facts | ({"job": culprit.name, "pid": culprit.pid} if culprit else {})
+
+
+def _could_restart_workers(program: Program, response: Response) -> bool:
+    is_asked = response.rule is not None and response.rule.restart_workers_first
+    return is_asked and response.memory != "device" and bool(program.agents) and program.has_growing_workers()
 
 
 def _subject(action: Action, response: Response, job: LiveJob | None) -> dict[str, Any]:

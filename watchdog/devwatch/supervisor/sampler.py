@@ -107,6 +107,7 @@ class Sampler:
             cached=stats.cached,
             failed_allocations=stats.failed_allocations,
             peer_shares=job.peer_shares,
+            worker_restarts=job.worker_restarts,
         )
 
 

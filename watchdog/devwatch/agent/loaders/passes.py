@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -17,6 +19,7 @@ from devwatch.agent.stack import is_inside, is_iterating, module_of, stack
 from devwatch.agent.steps import steps
 
 _LOADER, _PASS = "_devwatch_loader", "_devwatch_pass"  # attributes of an iterator
+_READER = "_devwatch_reader"  # another: the process and thread that last fetched from it
 _MODULE = "torch.utils.data.dataloader"
 _REMEMBERED = 16
 _numbers = itertools.count()
@@ -154,8 +157,9 @@ class Tracker:
         return original(iterator)
 
     def fetch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
-        if self.between_batches:
-            self.between_batches()
+        vars(iterator)[_READER] = os.getpid(), threading.get_ident()
+        if between_batches := self.between_batches:
+            between_batches()
         if current := self.pass_of(iterator):
             if self.seeker:
                 self.seeker.before_fetch(current, lambda: original(iterator))
@@ -204,6 +208,10 @@ def install() -> None:
 
 def forget_pass(iterator: Any) -> None:
     vars(iterator).pop(_PASS, None)
+
+
+def is_read_by_this_thread(iterator: Any) -> bool:
+    return vars(iterator).get(_READER) == (os.getpid(), threading.get_ident())
 
 
 def is_iterator(value: object) -> bool:
