@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Shows devwatch stopping one leaking script, and carrying another to its end. `make demo` runs it.
+# Shows devwatch carrying leaking scripts to their end, and stopping one that it cannot. `make demo` runs it.
 set -euo pipefail
 
 examples=$(cd "$(dirname "$0")" && pwd)
@@ -7,7 +7,22 @@ scratch=$(mktemp -d "$examples/../.demo-XXXXXX") # not in /tmp, which may be a t
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-echo "== 1. An unchanged script leaks. devwatch saves its work and stops it before the limit."
+leaky=(python "$examples/leaky_dataset.py" --steps 100)
+
+echo "== 1. The DataLoader workers of an unchanged script leak. With no devwatch, and 600 MiB a process, it dies."
+(ulimit -d $((600 * 1024)) && OMP_NUM_THREADS=1 "${leaky[@]}" --leak 6) 2>&1 | grep -E '^(\w*Error|weights)' || true
+
+echo
+echo "== 2. With devwatch, and 600 MiB for all its processes together, it finishes."
+devwatch exec --limit 600MiB --log-level warning -- "${leaky[@]}" --leak 6 | tee repaired.txt
+if ! "${leaky[@]}" | cmp -s - repaired.txt; then
+  echo "The weights differ from those of a run with no leak." >&2
+  exit 1
+fi
+echo "Its weights equal those of a run with no leak and no devwatch, bit for bit."
+
+echo
+echo "== 3. An unchanged script leaks in its training loop. devwatch saves its work and stops it before the limit."
 status=0
 devwatch exec --limit 600MiB -- python "$examples/train.py" --leak 8 || status=$?
 if [ "$status" -ne 75 ]; then
@@ -16,11 +31,11 @@ if [ "$status" -ne 75 ]; then
 fi
 
 echo
-echo "== 2. A script that calls devwatch.resume leaks more than its limit, and finishes over several tries."
+echo "== 4. A script that calls devwatch.resume leaks more than its limit, and finishes over several tries."
 devwatch exec --limit 600MiB --restarts 9 -- python "$examples/resumable.py" --leak 3 | tee rescued.txt
 
 echo
-echo "== 3. The same script with no leak and no devwatch."
+echo "== 5. The same script with no leak and no devwatch."
 python "$examples/resumable.py" | tee undisturbed.txt
 
 echo

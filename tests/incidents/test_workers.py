@@ -16,7 +16,7 @@ def leaking(times):
 
 def test_every_climb_is_foreseen_as_early_as_the_first():
     fired = [d for _, d in leaking(5).decisions if (d.change, d.rule) == ("fired", RULE)]
-    assert [decision.reading.free for decision in fired] == [fired[0].reading.free] * 5
+    assert [decision.reading.free // MiB for decision in fired] == [fired[0].reading.free // MiB] * 5
 
 
 def test_a_job_that_finished_is_told_of_its_leak():

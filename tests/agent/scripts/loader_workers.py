@@ -12,6 +12,7 @@ import random
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -68,7 +69,7 @@ def fetches(loader, places):
         while True:
             if (number := next(numbers)) in places:
                 print("waiting at", number, flush=True)
-                while not (tracker.between_batches or os.path.exists("refused")):
+                while not (tracker.between_batches or Path("refused").exists()):
                     time.sleep(0.01)
             try:
                 values, pids = next(batches)
