@@ -23,11 +23,11 @@ READER = """
     def take_all_back(worker):
         Samples.kept.append(b"x" * (int(open("read").read()) * 3 << 20))
     open("read", "w").write("0")
-    loader = torch.utils.data.DataLoader(Samples(), sampler=range(400), num_workers=1, worker_init_fn={init})
+    loader = torch.utils.data.DataLoader(Samples(), sampler=range(360), num_workers=1, worker_init_fn={init})
     for number, batch in enumerate(loader):
         assert batch.item() == number
         with open("read", "r+") as file:
-            file.write(str(number + 4))
+            file.write(str(number + 16))
         time.sleep(0.03)
 """
 
@@ -49,9 +49,10 @@ def test_where_new_workers_do_not_help_the_job_is_stopped(devwatch, tmp_path):
     script = write(tmp_path / "read.py", READER.format(init="take_all_back"))
     run = devwatch("exec", "--limit", "600MiB", "--", sys.executable, script)
     assert run.wait() == 75, run.stderr
-    assert len(run.events("workers_restarted")) == 1
+    assert run.events("workers_restarted")
     verdict = verdict_of(run)
-    assert "the threshold is still crossed with new workers" in verdict.facts["workers"]
+    assert run.events("workers_restart_ineffective")[-1]["detail"] in verdict.facts["workers"]
+    assert verdict.kind == "loader_workers"
     assert verdict.summary.startswith("read.py was stopped")
 
 

@@ -20,7 +20,7 @@ def test_it_finishes_with_the_weights_of_an_unlimited_run(kind, limit, devwatch,
         return [*launcher, SCRIPTS / "leaky_frameworks.py", kind, leak]
 
     unlimited = start(*command(0), env=ENVIRON)
-    run = devwatch("exec", "--limit", limit, "--", *command(6), env=ENVIRON)
+    run = devwatch("exec", "--limit", limit, "--", *command(7), env=ENVIRON)
     assert (run.wait(400), unlimited.wait()) == (0, 0), run.stderr + unlimited.stderr
     assert len(run.events("workers_restarted")) >= 2
     weights, expected = (re.findall(r"weights \w+", job.stdout) for job in (run, unlimited))

@@ -168,7 +168,7 @@ def _worker_restarts(evidence: Evidence) -> str | None:
     if restart:
         count = restart.fields.get("restarts")
         told.append(f"restarted {'once' if count == 1 else f'{count} times'}: {restart.fields.get('detail')}")
-    if setback and not (restart and restart.time > setback.time):
+    if setback and (evidence.was_stopped or not restart or restart.time < setback.time):
         told.append(str(setback.fields.get("detail")))
     return "; in the end ".join(told)
 
