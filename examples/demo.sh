@@ -10,7 +10,7 @@ cd "$scratch"
 leaky=(python "$examples/leaky_dataset.py" --steps 100)
 
 echo "== 1. The DataLoader workers of an unchanged script leak. With no devwatch, and 600 MiB a process, it dies."
-(ulimit -d $((600 * 1024)) && OMP_NUM_THREADS=1 "${leaky[@]}" --leak 6) 2>&1 | grep -E '^(\w*Error|weights)' || true
+(ulimit -d $((600 * 1024)) && OMP_NUM_THREADS=1 "${leaky[@]}" --leak 6) 2>&1 | grep -E '^(MemoryError:|RuntimeError|weights)' || true
 
 echo
 echo "== 2. With devwatch, and 600 MiB for all its processes together, it finishes."

@@ -8,7 +8,7 @@ from devwatch.processes.program import Program
 async def restart(program: Program, timeout: float, emit: Emit, *, before_stop: bool) -> Result:
     job, earlier = program.job, program.job.worker_restarts
     options = {"before_stop": before_stop, "program": program.top_pid}  # for an `exec`
-    result = await ask_all(program.agents, "restart_workers", timeout, **options)
+    result = await ask_all(program.agents, "restart_workers", timeout, None, **options)
     if result.outcome != "done":
         return result
     await job.tree.rescan()  # so that the next reading counts the new workers

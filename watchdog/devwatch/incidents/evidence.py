@@ -21,6 +21,7 @@ from devwatch.incidents.growth import Rise
 from devwatch.incidents.record import Record
 from devwatch.incidents.torch_errors import MemoryFailure
 from devwatch.model import Job, Reading
+from devwatch.policy.lifecycle import WORKERS_REPLACED
 
 _RAM = ("host", "cgroup", "job")
 
@@ -111,7 +112,10 @@ class Evidence:
         last = [s for s in known if known[-1].time - s.time <= signs.LAST_SECONDS]
         peak = known[-1:] if self.firing else sorted(last, key=lambda s: self.pool_use_in(s) or 0)[-1:]
         before = [s for s in known if s.time <= peak[0].time]
-        restarted = max((e.time for e in self.worker_restarts if e.time < self.time), default=-math.inf)
+        # New workers have been measured only by the time that the stop is dropped.
+        dropped = [e for e in self.events if e.fields.get("detail") == WORKERS_REPLACED.detail]
+        times = [event.time for event in (*self.worker_restarts, *dropped) if event.time < self.time]
+        restarted = max(times, default=-math.inf)
         if len(with_these_workers := [s for s in before if s.time > restarted]) >= 3:
             before = with_these_workers
         stepping = [s for s in before if self.steps_in(s)]

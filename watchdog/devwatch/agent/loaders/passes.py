@@ -211,7 +211,7 @@ def forget_pass(iterator: Any) -> None:
 
 
 def is_read_by_this_thread(iterator: Any) -> bool:
-    return vars(iterator).get(_READER) == (os.getpid(), threading.get_ident())
+    return bool(vars(iterator).get(_READER) == (os.getpid(), threading.get_ident()))
 
 
 def is_iterator(value: object) -> bool:
