@@ -16,6 +16,7 @@ def restarted_and_unbroken(devwatch, start, limit, command, leaking_command):
     assert (unbroken.wait(), run.wait(170)) == (0, 0), run.stderr
     assert run.stdout.splitlines()[-1].startswith("weights ")
     assert run.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1], run.stderr
+    assert run.events("incident_written")[0]["verdict"] != "loader_workers"  # they only share what it leaked
     return run.events("checkpoint_resumed")
 
 

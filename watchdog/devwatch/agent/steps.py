@@ -121,6 +121,10 @@ class Steps:
         self.skipped.note(self.taken, optimizer)
         return True
 
+    def was_cut_short(self, frames: Iterable[FrameType]) -> bool:
+        """Whether an exception ended the last optimizer call, as a signal's handler may."""
+        return bool(self._depth) and not any(map(_is_step, frames))
+
     def is_half_updated(self) -> bool:
         """Whether some weights have had this step's update and others have not."""
         return not self.all_have_stepped() or bool(self._inner and self._inner.optimizer())

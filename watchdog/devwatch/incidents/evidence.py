@@ -6,6 +6,7 @@ import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from devwatch.incidents import growth, signs
@@ -156,12 +157,28 @@ class Evidence:
         return self.processes[pid].role if pid in self.processes else sampled_role
 
     def largest_growth(self, rise: Rise) -> tuple[str, int | None]:
-        """The role that grew most, and the PID that grew most within that role."""
-        samples = self.during(rise)
+        """The role that grew most, and the PID that grew most within that role.
+
+        A fork moves a share of its parent's pages to the child, and that is no growth. So intervals are left out
+        in which a process came or went, or shrank at a stroke.
+        """
+        samples = [
+            {pid: (role, size) for role, pid, size in self.held_in(entry)} for entry in self.during(rise)
+        ]
+        pairs = [
+            (before, after)
+            for before, after in pairwise(samples)
+            if before.keys() == after.keys()
+            and all(size - after[pid][1] < rise.amount / 20 for pid, (_, size) in before.items())
+        ]
+        grown = sum(size - before[pid][1] for before, after in pairs for pid, (_, size) in after.items())
+        if grown < rise.amount / 4:  # it was the new processes themselves
+            pairs = [(samples[0], samples[-1])]
         by_role: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        for sign, entry in ((1, samples[-1]), (-1, samples[0])):
-            for role, pid, size in self.held_in(entry):
-                by_role[self.role_of(pid, role)][pid] += sign * size
+        for before, after in pairs:
+            for sign, held in ((1, after), (-1, before)):
+                for pid, (role, size) in held.items():
+                    by_role[self.role_of(pid, role)][pid] += sign * size
         role = max(by_role, key=lambda role: by_role[role].total(), default="trainer")
         return role, by_role[role].most_common(1)[0][0] if by_role else None
 

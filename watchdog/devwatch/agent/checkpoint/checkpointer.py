@@ -179,7 +179,9 @@ class Checkpointer:
         is_ours = self.phase is not Phase.SAVING and steps.thread in (None, threading.get_ident())
         if is_ours and self._would_settle():
             frames = stack()
-            is_unsafe = is_updating_weights(frames) or has_borrowed_weights(frames)
+            is_unsafe = (
+                is_updating_weights(frames) or has_borrowed_weights(frames) or steps.was_cut_short(frames)
+            )
             if interrupted:
                 is_unsafe |= is_inside(frames, _UNINTERRUPTIBLE)
             if not (is_unsafe or devices.capturing()):
