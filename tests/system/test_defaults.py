@@ -22,6 +22,13 @@ def test_an_unchanged_torch_script_leaves_a_checkpoint_that_loads(guest):
     assert guest.run(f'/opt/torch/bin/python -c "{load}"') == f"{last['step']} True"
 
 
+def test_workers_that_leak_more_than_the_cgroup_has_are_replaced_and_the_job_finishes(guest):
+    outcome = under_exec(guest, "/opt/torch/bin/python leaky_dataset.py --leak 4 --steps 200", memory=700)
+    assert outcome.ending != "killed by the kernel", outcome.output
+    assert outcome.status == 0, outcome.output
+    assert "workers_restarted" in [event["event"] for event in outcome.events]
+
+
 @pytest.mark.parametrize("handler", [SAVES, ""], ids=["with a handler", "without"])
 def test_of_three_tasks_that_leak_alike_in_one_cgroup_one_is_stopped_and_two_finish(guest, handler):
     task = f"/opt/devwatch/bin/devwatch exec -- {HOG} {handler} --take 130 --rate 4 --when job.go --stay 10"

@@ -57,6 +57,7 @@ def with_trainer(learning_rate):
         save_steps=3,
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
+        **{"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo"} if "fsdp" in variants else {},
     )
     trainer = Subclass(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
     trainer.train(Path("own").read_text() if Path("own").exists() else None)
