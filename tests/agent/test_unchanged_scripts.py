@@ -109,3 +109,22 @@ def test_two_ranks_go_on_together(script, ranks, supervisor, new_supervisor, tmp
         (step,) = [event["step"] for event in supervisor.events("checkpoint_resumed")]
         assert lines(resumed, "trained") == lines(whole, "trained")[2 * step :]
         assert lines(resumed, "weights") == lines(whole, "weights")
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_rank_that_crashes_saves_for_both(framework, ranks, supervisor, tmp_path):
+    (tmp_path / "interrupt").write_text("crash 6")
+    crashed = ranks([supervisor, supervisor], SCRIPT, framework)
+    assert [run.wait() for run in crashed] == [1, 1]
+    resumed = ranks([supervisor, supervisor], SCRIPT, framework)
+    assert [run.wait() for run in resumed] == [0, 0], resumed[0].stderr
+    assert [event["step"] for event in supervisor.events("checkpoint_resumed")] == [2]
+    for before, after in zip(crashed, resumed, strict=True):
+        assert lines(after.stdout, "trained")[0] == lines(before.stdout, "trained")[4]
+        assert len(lines(after.stdout, "trained")) == 32 - 4
+
+
+def test_an_adapter_is_saved_before_its_frozen_base(broken, supervisor):
+    broken("sigterm 5", "trainer", "lora")
+    events = [message["event"] for peer in supervisor.peers for message in peer.of_type("event")]
+    assert events == ["framework_checkpoint_saved", "checkpoint_saved"]

@@ -1,11 +1,13 @@
-"""A loop over epochs goes on, on a GPU, from the middle of one."""
+"""Training on a GPU goes on from the middle of an epoch."""
 
+import re
 import signal
 import sys
 
 import pytest
 
-from tests.support import REPOSITORY
+from tests.agent.supervisor import SCRIPTS
+from tests.support import REPOSITORY, wait_until
 
 pytestmark = pytest.mark.usefixtures("bystander")
 
@@ -25,3 +27,21 @@ def test_pre_empted_twice_it_ends_with_the_same_weights(gpu, devwatch, start):
     assert 61 < resumed["step"] < 122
     assert unbroken.wait() == 0
     assert run.stdout.splitlines()[-1] == unbroken.stdout.splitlines()[-1]
+
+
+def test_an_unchanged_trainer_script_under_fsdp(gpu, devwatch, start, tmp_path):
+    gpu(512, count=2)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command += ["--nproc-per-node", 2, SCRIPTS / "unchanged.py", "trainer", "fsdp"]
+    guarded = ["exec", "--name", "fsdp", "--save-on", "SIGTERM", "--", *command]
+    (tmp_path / "slow").touch()
+    first = devwatch(*guarded)
+    wait_until(lambda: first.stdout.count("trained") >= 10, lambda: first.stderr)
+    first.process.send_signal(signal.SIGTERM)
+    assert first.wait() != 0
+    (tmp_path / "slow").unlink()
+    runs = devwatch(*guarded), start(*command)
+    assert [run.wait() for run in runs] == [0, 0], runs[0].stderr
+    assert runs[0].events("checkpoint_resumed"), first.stderr
+    resumed, unbroken = (set(re.findall(r"[0-9a-f]{64}", run.stdout)) for run in runs)
+    assert resumed == unbroken != set()

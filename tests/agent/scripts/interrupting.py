@@ -1,12 +1,15 @@
 """A file named `interrupt` holds `sigterm N` or `crash N`, which happens at the Nth call of `place`, once."""
 
 import itertools
+import os
 import signal
 from pathlib import Path
 
 places, order = itertools.count(1), Path("interrupt")
-how, where = order.read_text().split() if order.exists() else ("", 0)
-order.unlink(missing_ok=True)
+how, where = "", 0
+if order.exists() and os.environ.get("RANK") != "0":  # of two ranks, the second
+    how, where = order.read_text().split()
+    order.unlink()
 
 
 def place():

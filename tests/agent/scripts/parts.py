@@ -31,7 +31,7 @@ def fingerprint(*states):
     for state in states:
         for tensor in state.values():
             local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-            digest.update(local.detach().numpy().tobytes())
+            digest.update(local.detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
