@@ -55,6 +55,7 @@ def with_trainer(learning_rate):
         num_train_epochs=EPOCHS,
         save_strategy="steps" if "own_saves" in variants else "no",
         save_steps=3,
+        save_only_model="lora" in variants,
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
         **{"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo"} if "fsdp" in variants else {},

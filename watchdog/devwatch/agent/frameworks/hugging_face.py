@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,19 +96,19 @@ class HuggingFace(Framework):
         return target
 
     def _write(self, draft: Path, *, alone: bool) -> None:
-        trainer, ranks = self.trainer, self.trainer.args.distributed_state
-        # In a folder of its own, the save can neither rotate the user's checkpoints away nor be uploaded.
-        overrides = {"_get_output_dir": lambda **_: str(draft), "_push_from_checkpoint": lambda *_: None}
-        vars(trainer).update(overrides)
-        try:
-            if alone and trainer.args.world_size > 1:  # after a crash: it must not wait for the other ranks
-                trainer.args.distributed_state = None
-            with _saving_lightly(draft):
-                trainer._save_checkpoint(trainer.model_wrapped, None)
-        finally:
-            trainer.args.distributed_state = ranks
-            for name in overrides:
-                delattr(trainer, name)
+        trainer, distributed = self.trainer, sys.modules["torch.distributed"]
+        with contextlib.ExitStack() as scope:
+            # In a folder of its own, the save can neither rotate the user's checkpoints away nor be uploaded.
+            scope.enter_context(_set(trainer, _get_output_dir=lambda **_: str(draft)))
+            scope.enter_context(_set(trainer.args, push_to_hub=False, save_only_model=False))
+            if alone and trainer.args.world_size > 1:  # any rank must write, and wait for no other
+                scope.enter_context(_set(trainer.args, distributed_state=None))
+                scope.enter_context(_set(distributed, is_initialized=lambda: False))
+            if devices.initialised():
+                from devwatch.agent.checkpoint import staging
+
+                scope.enter_context(staging.saving_lightly(draft))
+            trainer._save_checkpoint(trainer.model_wrapped, None)
 
     def _publish(self, draft: Path, target: Path) -> None:
         """Of what devwatch saved here before, it removes what this run's checkpoints no longer link to."""
@@ -131,9 +132,14 @@ def _step_of(checkpoint: Any, trainer: Any) -> int:
         return 0
 
 
-def _saving_lightly(draft: Path) -> contextlib.AbstractContextManager[None]:
-    if not devices.initialised():
-        return contextlib.nullcontext()
-    from devwatch.agent.checkpoint import staging
-
-    return staging.saving_lightly(draft)
+@contextlib.contextmanager
+def _set(target: object, **values: object) -> Iterator[None]:
+    attributes = vars(target)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        attributes.update(before)
+        for name in values.keys() - before:
+            del attributes[name]
