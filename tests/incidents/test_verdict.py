@@ -95,6 +95,12 @@ def test_stairs_are_a_leak():
     assert verdict_on(run.stop()).kind == "leak"
 
 
+def test_a_jump_is_no_leak_for_the_job_having_trained_on_after_it():
+    run = Simulation(source="cuda:0", pool="GPU-1").run(60, 2 * GiB).run(8, 14 * GiB)
+    run.event("job_error", kind="device_oom", message="CUDA out of memory.")
+    assert verdict_on(run.exit(1)).kind == "spike"
+
+
 def test_a_leak_that_begins_late_is_no_spike():
     run = Simulation().run(20_000, 4 * GiB, gap=10).run(999, lambda t: 4 * GiB + t * 40 * MiB, until=SLOW)
     assert verdict_on(run.stop()).kind == "leak"

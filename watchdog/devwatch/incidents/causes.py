@@ -130,8 +130,10 @@ def _own_growth(evidence: Evidence) -> Cause:
     # An agent reports once a second, so two different step counts may both predate a jump, but three cannot.
     kept_stepping = len({evidence.steps_in(entry) for entry in evidence.during(rise)}) >= 3
     is_slow_jump = rise.shape == "jump" and kept_stepping and rise.seconds > growth.MIN_CLIMB_SECONDS * 3
-    if is_slow_jump or (suspect and suspect.grew_over_steps and rise.shape != "climb"):
-        rise = growth.climb_of(evidence.series(evidence.job_use_in))
+    points = evidence.series(evidence.job_use_in)
+    is_late_climb = is_slow_jump and not growth.is_one_stair(points, rise)
+    if is_late_climb or (suspect and suspect.grew_over_steps and rise.shape != "climb"):
+        rise = growth.climb_of(points)
     if rise.shape == "steady":
         return Cause("unknown" if evidence.was_oom_killed else "tight_fit", rise)
     if not on_device and evidence.largest_growth(rise)[0] == "worker":

@@ -50,6 +50,12 @@ def climb_of(points: Sequence[Point]) -> Rise:
     return Rise("climb", points[_last_at_or_below(points, lowest + (peak[1] - lowest) * NOISE_SHARE)], peak)
 
 
+def is_one_stair(points: Sequence[Point], rise: Rise) -> bool:
+    """Whether nearly all of it came between two samples, however long the size then stayed there."""
+    sizes = [size for time, size in points if time >= rise.start[0]]
+    return any(after - before >= rise.amount * (1 - EDGE) for before, after in itertools.pairwise(sizes))
+
+
 def _median_size(points: Sequence[Point]) -> int:
     """Weighted by time, because samples are taken more often while free memory is falling."""
     spans = sorted((size, later - time) for (time, size), (later, _) in itertools.pairwise(points))
