@@ -160,14 +160,19 @@ static cudaError_t unmap(void *start, int on_host) {
 }
 
 /* The pages of a file are neither anonymous nor shared memory, so they do not count as the job's RAM. */
+static void *map_new_file(void *at, size_t bytes) {
+    int file = open(getenv("SIMULATED_GPU_FOLDER"), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    int flags = MAP_SHARED | (at ? MAP_FIXED : 0);
+    void *mapped = ftruncate(file, bytes) ? MAP_FAILED : mmap(at, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+    close(file);
+    return mapped;
+}
+
 cudaError_t cudaMalloc(void **start, size_t bytes) {
     *start = NULL;
     if (open_context() || !bytes) return pending;
     if (!card_take(card_of[selected], bytes)) return fail(cudaErrorMemoryAllocation);
-    int file = open(getenv("SIMULATED_GPU_FOLDER"), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    void *mapped = ftruncate(file, bytes) ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    *start = remember(mapped, bytes, selected);
-    close(file);
+    *start = remember(map_new_file(NULL, bytes), bytes, selected);
     return cudaSuccess;
 }
 
@@ -290,6 +295,25 @@ int cuMemHostRegister_v2(char *start, size_t bytes, unsigned flags) {
 }
 ANSWER(cuMemHostUnregister, cudaSuccess)
 int cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned flags) { return *on_device = on_host, cudaSuccess; }
+
+/* Expandable segments: torch reserves addresses, and maps pieces of memory there. A piece's handle is its size and card. */
+
+static void *map_nothing(void *at, size_t bytes) {
+    return mmap(at, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
+}
+
+int cuMemCreate(size_t *handle, size_t bytes, const void *properties, unsigned long long flags) {
+    if (open_context() || !card_take(card_of[selected], bytes)) return cudaErrorMemoryAllocation;
+    return *handle = bytes * MAX_CARDS + card_of[selected], cudaSuccess;
+}
+
+int cuMemRelease(size_t handle) { return card_give_back(handle % MAX_CARDS, handle / MAX_CARDS), cudaSuccess; }
+int cuMemAddressReserve(void **start, size_t bytes) { return *start = remember(map_nothing(NULL, bytes), bytes, selected), cudaSuccess; }
+int cuMemMap(void *start, size_t bytes) { return map_new_file(start, bytes) == start ? cudaSuccess : cudaErrorInvalidValue; }
+int cuMemUnmap(void *start, size_t bytes) { return map_nothing(start, bytes) == start ? cudaSuccess : cudaErrorInvalidValue; }
+int cuDeviceGetAttribute(int *value) { return *value = 0, cudaSuccess; }
+ANSWER(cuMemAddressFree, cudaSuccess)
+ANSWER(cuMemSetAccess, cudaSuccess)
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *status) {
