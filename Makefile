@@ -8,7 +8,7 @@ GPU_PATH := $(CURDIR)/watchdog$(if $(GPU_SETUP),,:$(CURDIR)/.gpu-packages)
 # The tests start hundreds of Pythons. Each module is compiled when it is first used, and only then.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint compile-torch test-system test-slow test-gpu gpu-packages bench
+.PHONY: setup demo test lint compile-torch test-system test-slow test-gpu gpu-packages bench demo-gpu bench-gpu
 
 setup: .venv/installed
 
@@ -26,10 +26,9 @@ demo: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 # These run on a real GPU if there is one, and else on the simulator.
-ON_GPU = PYTHONPATH="$(CURDIR)/watchdog:$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+ON_GPU = PYTHONPATH="$(GPU_PATH):$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(shell $(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
-		|| echo $(GPU_PYTHON) -m tests.gpu.simulator --mib 1024 --)
-.PHONY: demo-gpu bench-gpu
+		|| echo $(GPU_PYTHON) -m tests.gpu.simulator --mib 256 --)
 
 demo-gpu: $(GPU_SETUP)
 	$(ON_GPU) examples/demo-gpu.sh $(GPU_PYTHON)

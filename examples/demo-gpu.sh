@@ -21,6 +21,7 @@ echo "== 2. The same script, with RAM to overflow into."
 
 echo
 echo "== 3. With room on the GPU, and no devwatch."
+export SIMULATED_GPU_BYTES=$((2 << 30)) # a real GPU is large already
 "$python" "$examples/long_batch.py" --roomy | grep '^weights' | tee roomy.txt
 
 echo

@@ -31,7 +31,8 @@ def main():
         (model(batch) - batch).square().mean().backward()
         optimizer.step()
         if step == 1 and not options.roomy:  # as if the model were bigger, on a GPU of any size
-            ballast.append(torch.empty(torch.cuda.mem_get_info()[0] - ROOM, dtype=torch.uint8, device="cuda"))
+            spare = max(0, torch.cuda.mem_get_info()[0] - ROOM)
+            ballast.append(torch.empty(spare, dtype=torch.uint8, device="cuda"))
 
     weights = repr([tensor.tolist() for tensor in model.state_dict().values()])
     print(f"weights {hashlib.sha256(weights.encode()).hexdigest()}")
