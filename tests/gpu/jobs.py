@@ -1,9 +1,12 @@
 """Scripts for the GPU tests. Importing a CUDA build of torch is slow, so each script serves several checks."""
 
+import importlib.util
 import json
 import sys
 import textwrap
 from pathlib import Path
+
+import pytest
 
 from devwatch.incidents import record
 from devwatch.incidents.verdict import judge
@@ -38,6 +41,12 @@ def until(cue, step):
     while not os.path.exists(cue):
         step()
 """
+
+
+def needs(*packages):
+    """An interpreter that was given to `make test-gpu` may lack them."""
+    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+        pytest.skip(f"it needs {' and '.join(missing)}")
 
 
 def script(tmp_path, source, name="job.py"):

@@ -167,7 +167,8 @@ def test_graph_captures_are_undisturbed(gpu, devwatch, tmp_path):
         until("never", lambda: devwatch.safe_point() or time.sleep(0.02))
     """
     config = rule(tmp_path, "cuda", ["synchronize", "empty_cache"], cooldown="100ms")
-    run = devwatch("exec", "--config", config, "--", *script(tmp_path, source))
+    run = devwatch("exec", "--config", config, "--spill", "64MiB", "--", *script(tmp_path, source))
     assert said(run, "weight") == -6
     assert run.events("action_finished", action="synchronize", outcome="done")
     assert not run.events("action_finished", outcome="failed")
+    assert not run.events("spill_unavailable")

@@ -1,6 +1,5 @@
 """Saving from a GPU: in time, exactly, and with little of the host's memory."""
 
-import importlib.util
 import json
 import zipfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from devwatch.sources.job import holding_of
-from tests.gpu.jobs import no_rules, rule, said, script, verdict_of
+from tests.gpu.jobs import needs, no_rules, rule, said, script, verdict_of
 from tests.support import GiB, MiB, wait_until
 
 pytestmark = pytest.mark.usefixtures("bystander")
@@ -155,8 +154,8 @@ FRAMEWORKS = {
         folder = open("path").read()
         check(safetensors.torch.load_file(f"{folder}/model.safetensors"), torch.load(f"{folder}/optimizer.pt", "cpu"))
     """,
-    "lightning": """
-        import lightning
+    "pytorch_lightning": """
+        import pytorch_lightning as lightning
         class Model(lightning.LightningModule):
             def training_step(self, batch, _):
                 after_step(self.global_step, self.trainer.optimizers[0])
@@ -190,8 +189,7 @@ LARGE_STATE = """
 
 @pytest.mark.parametrize("package", FRAMEWORKS)
 def test_a_frameworks_own_save_is_streamed_too(package, gpu, devwatch, tmp_path):
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"it needs {package}")
+    needs(package)
     gpu(512)
     source = LARGE_STATE + FRAMEWORKS[package]
     run, _, rise = save_and_measure(devwatch, tmp_path, source, "framework_checkpoint_saved")

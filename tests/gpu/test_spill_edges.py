@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from tests.gpu.jobs import needs
 from tests.support import MiB, write
 
 SLOW = 170  # seconds
@@ -61,10 +62,11 @@ def test_a_step_that_fits_runs_none_of_the_spills_code(gpu, run):
                 tensor(300).sum(dtype=torch.uint8).item()
             optimizer.step()
             sys.setprofile(None)
-        print(json.dumps(seen))
+        print(json.dumps(seen | {"retries": devices.figures()[0]["retries"]}))
     """
     job = run(script, env={"DEVWATCH_SPILL": "512MiB"})
     [seen] = printed(job)
+    assert seen["retries"] == 1  # for which a daemon asks the neighbours to release their caches
     assert [step for step, calls in enumerate(seen["calls"], 1) if calls] == [1, 5]
     assert seen["peak"] < 8 * MiB
     assert seen["reported"] < 8 * MiB  # devwatch does not take the spill for GPU memory
@@ -75,13 +77,16 @@ def test_a_job_that_fits_is_healthy_and_keeps_its_optimizers_state_on_the_gpu(gp
     """Bare, torch would give up the cached blocks to make room. It tries the spill first."""
     gpu(256)
     script = """
-        weight = nn.Parameter(torch.zeros(6 << 20, device="cuda"))
-        optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9, foreach=False)
-        weight.grad = torch.ones_like(weight)
-        activations = [tensor(12) for _ in range(torch.cuda.mem_get_info()[0] // (12 << 20) - 1)]
-        del activations
-        for _ in range(4):
-            optimizer.step()
+        def passes():
+            [tensor(12) for _ in range(torch.cuda.mem_get_info()[0] // (12 << 20) - 1)]
+
+        for in_closure in (False, True):  # Lightning gives one
+            weight = nn.Parameter(torch.zeros(6 << 20, device="cuda"))
+            optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9, foreach=False)
+            weight.grad = torch.ones_like(weight)
+            optimizer.step(closure=passes) if in_closure else optimizer.step(passes())
+            for _ in range(3):
+                optimizer.step()
     """
     job = run(script, "--spill", "128MiB")
     assert job.events("spill_ready")[0]["bytes"] == 128 * MiB
@@ -105,6 +110,26 @@ def test_later_steps_get_back_onto_the_gpu(gpu, run):
     """
     job = run(script, "--spill", "128MiB")
     assert "spilled     1 of 8 steps" in job.stderr
+
+
+def test_it_serves_each_stream_that_the_first_step_used_and_expandable_segments(gpu, run):
+    gpu(256)
+    script = """
+        weight = nn.Parameter(torch.zeros(8, device="cuda"))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        streams = [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+        with torch.cuda.stream(streams[1]):
+            tensor(24)
+        weight.sum().backward()
+        optimizer.step()
+        assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                print(json.dumps({"fits": fits(300)}))
+    """
+    job = run(script, "--spill", "768MiB", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert [seen["fits"] for seen in printed(job)] == [True, True, False]
+    assert job.events("spill_ready")[-1]["bytes"] == pytest.approx(768 * MiB, abs=4 * MiB)
 
 
 def test_a_model_that_is_larger_than_the_gpu_is_served_with_no_optimizer(gpu, run):
@@ -174,6 +199,7 @@ def test_each_rank_spills_on_its_own_gpu_and_they_share_what_the_limit_leaves(gp
         "there is no room for 2.0 GiB in its memory limit"
     }
     assert "in the worst of 2 processes" in job.stderr
+    assert job.events("checkpoint_saved", exact=True)
 
 
 def test_the_gpus_of_one_process_share_its_spill(gpu, run):
@@ -189,11 +215,12 @@ def test_the_gpus_of_one_process_share_its_spill(gpu, run):
 
 
 def test_batch_size_finders_see_only_the_gpu_and_lightning_then_spills(gpu, run):
+    needs("accelerate", "pytorch_lightning")
     gpu(256)
     script = """
-        import lightning
+        import pytorch_lightning as lightning
         from accelerate import find_executable_batch_size
-        from lightning.pytorch.tuner import Tuner
+        from pytorch_lightning.tuner import Tuner
         seen = {"before": fits(1) and fits(300)}
 
         @find_executable_batch_size(starting_batch_size=320, reduce_batch_size_fn=iter([300, 100]).__next__)

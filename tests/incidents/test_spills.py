@@ -50,6 +50,11 @@ def test_the_advice_follows_what_spilled(totals, advice):
     assert judge(spilled(on_gpu(), **totals).exit(0).record()).facts["next"].startswith(advice)
 
 
+def test_a_job_that_takes_no_steps_is_told_only_the_line():
+    run = spilled(on_gpu(), steps=0, all_steps=0, evaluations=0).exit(0)
+    assert judge(run.record()).facts["spilled"] == "first seen at train.py:31, on cuda:0"
+
+
 def test_a_spill_does_not_hide_a_leak_in_ram():
     run = spilled(Simulation()).run(999, lambda t: GiB + t * 100 * MiB, until="stop a slow leak")
     verdict = judge(run.exit(0).record())
@@ -70,6 +75,8 @@ def test_a_spill_does_not_hide_a_leak_in_ram():
             {"spill_reduced": {"detail": "there is no room"}},
             "a larger spill is no way out: there is no room",
         ),
+        (ERROR, {"spill_ready": {"bytes": 8 * GiB}}, "the spill went unused"),
+        (ERROR, {"spill_ready": {"bytes": 8 * GiB}, "spilled": {}}, "give `--spill"),
         (ERROR.replace("CUDA", "HIP"), {}, None),
         ("CUDA error: out of memory", {}, None),
     ],

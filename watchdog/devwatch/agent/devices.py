@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import time
+from collections import Counter
 from typing import Any
 
 from devwatch.sources.gpu.visibility import variables_in
@@ -21,6 +22,8 @@ _mps_counters: dict[str, Any] = {}
 _observe_at = 0.0
 # By CUDA device: the RAM of `--spill` that torch counts as reserved, and as allocated.
 spill_bytes: dict[int, tuple[int, int]] = {}
+# torch counts no retry when it spills. We do, so that a daemon asks the job's neighbours for their caches.
+spills: Counter[int] = Counter()
 
 
 def any_in_use() -> bool:
@@ -138,11 +141,12 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
     except (RuntimeError, AttributeError):  # a pluggable allocator keeps none, nor did XPU before torch 2.5
         return {"reserved": 0}
     spill_reserved, spill_allocated = spill_bytes.get(index, (0, 0))
+    retries = stats.get("num_alloc_retries")
     reserved = max(0, stats["reserved_bytes"]["all"]["current"] - spill_reserved)
     return {
         "allocated": max(0, min(reserved, stats["allocated_bytes"]["all"]["current"] - spill_allocated)),
         "reserved": reserved,
-        "retries": stats.get("num_alloc_retries"),
+        "retries": None if retries is None else retries + spills[index],
     }
 
 

@@ -54,6 +54,17 @@ def call_after(owner: type, method: str, callback: Callable[[Any], None]) -> Non
     setattr(owner, method, wrapper)
 
 
+def followed_by(function: Callable[..., Any], callback: Callable[[], None]) -> Callable[..., Any]:
+    hook = _unseen_by_compiler(callback)
+
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        hook()
+        return result
+
+    return wrapper
+
+
 def called_within(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, run inside `with context()`."""
 

@@ -261,7 +261,7 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
         if is_outermost and not (steps.knows(optimizer) and owners.current()):
             owners.note_optimizer(optimizer)
             if _spiller is not None and not steps.knows(optimizer):
-                _spiller.before_first_update()
+                _spiller.before_first_step(options)
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
     if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):

@@ -14,6 +14,10 @@ _PLACES = {
     "optimizer": "in the optimizer's update of step {}",
     "evaluation": "in an evaluation after step {}",
 }
+_UNUSED = (
+    "the spill went unused: it does not serve a graph capture, a batch-size finder, "
+    "or a stream on which the first step made few tensors"
+)
 
 
 def facts(evidence: Evidence) -> dict[str, str | None]:
@@ -40,6 +44,9 @@ def advice(evidence: Evidence) -> str | None:
         return f"give `{spill.as_flag(size)}` from the start" if size and _first_spill(evidence) else None
     if capped := [e for e in evidence.events if e.event in ("spill_reduced", "spill_unavailable")]:
         return f"a larger spill is no way out: {capped[0].fields.get('detail')}"
+    has_spilled = any(event.event == "spilled" for event in evidence.events)
+    if not has_spilled and (failure.requested or 0) < evidence.spill_bytes // 2:
+        return _UNUSED
     started = next((event for event in evidence.events if event.event == "job_started"), None)
     before = started.fields.get("spill_bytes") if started else None
     size = spill.size_after_failure(failure.requested or 0, failure.allocated or 0, before)
@@ -67,8 +74,9 @@ def _place(first: Mapping[str, Any], totals: Mapping[str, Any]) -> str:
     is_past_the_end = totals.get("steps") == 0  # no step ended after it
     phase = str(first.get("phase"))
     place = _PLACES.get(phase, "after the last step" if is_past_the_end else "in step {} or just before it")
-    line = f", at {first['line']}" if "line" in first else ""
-    return f"{place.format(first.get('step'))}{line}, on {first.get('device')}"
+    when = None if totals.get("all_steps") == 0 else place.format(first.get("step"))
+    line = f"at {first['line']}" if "line" in first else None
+    return ", ".join(filter(None, [when, line, f"on {first.get('device')}"]))
 
 
 def _how_often(totals: Mapping[str, Any]) -> str:

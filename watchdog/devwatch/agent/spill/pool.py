@@ -36,10 +36,13 @@ class Block(NamedTuple):
 
 
 class Pool:
-    """Only for a thread of the job's, outside a graph capture."""
+    """torch gives a block only to tensors of the stream that it was made for, so a pool serves one stream.
 
-    def __init__(self, device: int, size: int) -> None:
-        self.device = device
+    Only for a thread of the job's, outside a graph capture.
+    """
+
+    def __init__(self, device: int, stream: int, size: int) -> None:
+        self.device, self.stream = device, stream
         self.canaries: list[memoryview] = []
         self.watched_occupants: list[Block] = []  # when those were written
         self._cuda = cuda = sys.modules["torch.cuda"]
@@ -106,7 +109,10 @@ class Pool:
         self.canaries, self.watched_occupants = canaries, self.occupants()
 
     def synchronize(self) -> None:
-        self._cuda.default_stream(self.device).synchronize()
+        if self.stream:  # another library may have made it, and destroyed it since
+            self._cuda.synchronize(self.device)
+        else:
+            self._cuda.default_stream(self.device).synchronize()
 
     def suspend(self) -> None:
         """With no free block left, torch raises as if there were no pool."""
@@ -134,13 +140,11 @@ class Pool:
         return True
 
     def _hold(self, sizes: Iterable[int]) -> None:
-        """Blocks belong to one stream, so the pool serves only the default one."""
         cuda = self._cuda
-        stream = cuda.default_stream(self.device)
         with cuda.device(self.device):
             with cuda.use_mem_pool(self._pool):
                 for size in sizes:
-                    self._held.append(cuda.caching_allocator_alloc(size, self.device, stream))
+                    self._held.append(cuda.caching_allocator_alloc(size, self.device, self.stream))
             # Where no block was free, torch has made a new segment. The GPU cannot reach it until it is pinned.
             for segment in self._snapshot():
                 if segment["address"] not in self._segments:

@@ -1,9 +1,11 @@
-"""A process's pools. Its devices share the RAM that the supervisor grants it."""
+"""A process's pools. Its devices, and their streams, share the RAM that the supervisor grants it."""
 
 from __future__ import annotations
 
 import os
 import queue
+import sys
+from collections import Counter
 from collections.abc import Callable
 
 from devwatch.agent import devices
@@ -43,8 +45,8 @@ class Pools:
             self._granted = self._ask_supervisor()
         if not self._granted:
             return  # the supervisor has said why
-        self.all = [pool for pool in self.all if not pool.close()]
-        self._publish()
+        for device in {pool.device for pool in self.all}:
+            self._close(device)
         uncovered = sorted(self._devices - {pool.device for pool in self.all})
         share = (self._granted - sum(pool.size for pool in self.all)) // len(uncovered)
         for device in uncovered:
@@ -52,12 +54,14 @@ class Pools:
                 detail = f"cuda:{device} has no spill: too little is left by the process's other GPUs"
                 self._emit("spill_unavailable", "warning", detail=detail)
                 continue
-            devices.spill_bytes[device] = share, share  # pinning takes a while, and the listener reports on
-            try:
-                self.all.append(Pool(device, share))
-            finally:
-                self._publish()
-            self._emit("spill_ready", bytes=self.all[-1].size, device=f"cuda:{device}")
+            self._open(device, _shares_of_streams(device, share))
+
+    def follow_streams(self) -> None:
+        """After the first passes, torch's cache shows on which streams the job makes its tensors."""
+        for device, (size, _) in list(devices.spill_bytes.items()):
+            shares = _shares_of_streams(device, size)
+            if shares.keys() != {pool.stream for pool in self._on(device)} and self._close(device):
+                self._open(device, shares)
 
     def touched(self) -> list[Pool]:
         return [pool for pool in self.all if pool.is_touched()]
@@ -74,6 +78,29 @@ class Pools:
             change(pool)
         self._publish()
 
+    def _on(self, device: int) -> list[Pool]:
+        return [pool for pool in self.all if pool.device == device]
+
+    def _open(self, device: int, shares: dict[int, int]) -> None:
+        devices.spill_bytes[device] = (
+            sum(shares.values()),
+        ) * 2  # pinning is slow, and the listener reports on
+        try:
+            for stream, share in shares.items():
+                self.all.append(Pool(device, stream, share))
+        finally:
+            self._publish()
+        self._emit("spill_ready", bytes=devices.spill_bytes[device][0], device=f"cuda:{device}")
+
+    def _close(self, device: int) -> bool:
+        """Gives the device's RAM back, unless a tensor is in it."""
+        pools = self._on(device)
+        if any(pool.occupants() for pool in pools):
+            return False
+        self.all = [pool for pool in self.all if pool not in pools or not pool.close()]
+        self._publish()
+        return not self._on(device)
+
     def _ask_supervisor(self) -> int:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         self._emit("spill_requested", "debug", bytes=self._size, ranks=int(ranks) if ranks.isdecimal() else 1)
@@ -85,6 +112,26 @@ class Pools:
     def _publish(self) -> None:
         canaries = [canary for pool in self.all for canary in pool.canaries]
         self.canaries, self.intact = canaries, [CANARY] * len(canaries)
-        devices.spill_bytes = {
-            pool.device: (pool.size, sum(block.size for block in pool.watched_occupants)) for pool in self.all
-        }
+        devices.spill_bytes = {pool.device: _bytes_in(self._on(pool.device)) for pool in self.all}
+
+
+def _bytes_in(pools: list[Pool]) -> tuple[int, int]:
+    occupants = [block for pool in pools for block in pool.watched_occupants]
+    return sum(pool.size for pool in pools), sum(block.size for block in occupants)
+
+
+def _shares_of_streams(device: int, size: int) -> dict[int, int]:
+    """The current stream gets half. The rest goes by the bytes that each stream has used and freed."""
+    cuda = sys.modules["torch.cuda"]
+    cached: Counter[int] = Counter()
+    for segment in cuda.memory_snapshot(include_traces=False):
+        is_ordinary = segment["segment_pool_id"] == (0, 0)  # and not a spill's or a graph's
+        if is_ordinary and segment["device"] == device and segment["segment_type"] == "large":
+            cached[segment["stream"]] += segment["total_size"] - segment["allocated_size"]
+    if current := cuda.current_stream(device).cuda_stream:
+        cached[0] += (
+            cached.total() or 1
+        )  # it may be only warming up for a graph, and evaluate on the default one
+    shares = {stream: size * part // (2 * cached.total()) for stream, part in cached.items() if part}
+    others = {s: share for s, share in shares.items() if s != current and share >= LEAST_POOL_BYTES}
+    return {current: size - sum(others.values()), **others}

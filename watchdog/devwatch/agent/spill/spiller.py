@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from devwatch.agent import devices
 from devwatch.agent.frameworks import wrap_batch_size_finders
-from devwatch.agent.hooks import ForwardWatch, Interrupt, called_within
+from devwatch.agent.hooks import ForwardWatch, Interrupt, called_within, followed_by
 from devwatch.agent.spill import obstacles
 from devwatch.agent.spill.first_use import FirstUse
 from devwatch.agent.spill.pool import Pool, SpillError
@@ -70,11 +71,13 @@ class Spiller:
 
     # On the job's thread
 
-    def before_first_update(self) -> None:
-        """The optimizer is about to make its state. With the cache in the way, that would stay in RAM for good."""
-        self.look()
-        if self.pools.all:
-            self._guard(devices.empty_cache)
+    def before_first_step(self, options: dict[str, Any]) -> None:
+        """`options` are the optimizer's. Under Lightning the passes are still to come, in its closure."""
+        if callable(options.get("closure")):
+            self.look()
+            options["closure"] = followed_by(options["closure"], self._before_first_update)
+        else:
+            self._before_first_update()
 
     def after_step(self, save_at_next_boundary: Callable[[], None]) -> None:
         self._guard(self._after_step)
@@ -109,6 +112,14 @@ class Spiller:
             _say_unavailable(self._emit, str(error) if isinstance(error, SpillError) else describe(error))
         finally:
             self._busy.release()
+
+    def _before_first_update(self) -> None:
+        """The optimizer is about to make its state. With the cache in the way, that would stay in RAM for good."""
+        self.look()
+        if self.pools.all:
+            if not steps.taken:
+                self._guard(self.pools.follow_streams)
+            self._guard(devices.empty_cache)
 
     def _expects_devices(self) -> bool:
         """Once the job trains on a GPU, another is too rare to keep reading the allocator's statistics for."""

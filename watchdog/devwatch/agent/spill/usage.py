@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from devwatch.agent import devices
 from devwatch.agent.checkpoint.state import parameters_of
 from devwatch.agent.frameworks import is_evaluating
 from devwatch.agent.spill.pool import MIB, Pool
@@ -44,6 +45,7 @@ class Usage:
         if not self.has_spilled_since_step:
             self.has_spilled_since_step, self._is_evaluation = True, phase == "evaluation"
             self._evaluations += self._is_evaluation
+            devices.spills.update({pool.device for pool in pools})
         if not self.has_spilled:
             self.has_spilled = True
             step = steps.number if frames is None or self._is_evaluation else steps.number + 1
