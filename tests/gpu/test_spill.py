@@ -1,6 +1,7 @@
 """Scripts that die on a 256 MiB GPU finish under `--spill` or `--restarts`, with the weights of a large GPU."""
 
 import fcntl
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -20,8 +21,14 @@ TROUBLES = {
     "never_fits": (1, "8 of 8 steps"),
     "optimizer_state": (1, "8 of 8 steps"),
     "neighbour": (4, "5 of 8 steps"),
-    "trainer": (5, "2 evaluations"),  # Trainer evaluates at the end too
 }
+PLAIN = list(TROUBLES)
+if importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate"):
+    TROUBLES["trainer"] = 5, "2 evaluations"  # Trainer evaluates at the end too
+
+
+def small_gpu(gpu, trouble):
+    return gpu(256, processes=2 if trouble == "neighbour" else 1)
 
 
 def weights_in(output):
@@ -44,16 +51,22 @@ def large_gpu_weights(gpu, start, tmp_path_factory, worker_id):
     return weights_in(output)
 
 
+@pytest.mark.timeout(2 * SLOW)
 def test_each_dies_bare(gpu, start):
+    small_gpu(gpu, "neighbour")
+    job = start(sys.executable, SCRIPT, "neighbour")
+    assert (job.wait(SLOW), "\ntorch.OutOfMemoryError: " in job.stderr) == (1, True), job.stderr
+
     gpu(256)
-    job = start(sys.executable, SCRIPT, *TROUBLES)
+    others = TROUBLES.keys() - {"neighbour"}
+    job = start(sys.executable, SCRIPT, *others)
     job.wait(SLOW)
     tracebacks = dict(re.findall(r"(?ms)^Process (\w+):$(.*?^torch.OutOfMemoryError: .*?$)", job.stderr))
-    assert tracebacks.keys() == TROUBLES.keys(), job.stderr
+    assert tracebacks.keys() == others, job.stderr
     assert not weights_in(job.stdout)
     # Each dies of the trouble that it is named for.
     assert "in evaluate" in tracebacks["evaluation"]
-    assert "in evaluation_loop" in tracebacks["trainer"]
+    assert "trainer" not in others or "in evaluation_loop" in tracebacks["trainer"]
     assert "run_backward" in tracebacks["backward_spike"]
     assert "adam.py" in tracebacks["optimizer_state"]
     assert float(re.search(r"([\d.]+) MiB is reserved by PyTorch but", tracebacks["fragmentation"])[1]) > 150
@@ -62,7 +75,8 @@ def test_each_dies_bare(gpu, start):
 @pytest.mark.timeout(2 * SLOW)
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_each_finishes_under_spill(trouble, large_gpu_weights, gpu, devwatch):
-    lag = int(not gpu(256).is_simulated)  # a real GPU may write to the spill after the step's hook has run
+    card = small_gpu(gpu, trouble)
+    lag = int(not card.is_simulated)  # a real GPU may write to the spill after the step's hook has run
     job = devwatch("exec", "--spill", "384MiB", "--", sys.executable, SCRIPT, trouble)
     assert job.wait(SLOW) == 0, job.stderr
     assert weights_in(job.stdout) == {trouble: large_gpu_weights[trouble]}
@@ -80,16 +94,15 @@ def test_each_finishes_under_spill(trouble, large_gpu_weights, gpu, devwatch):
     assert lag or re.search(rf"spilled +({how_often}); first seen in ", job.stderr), job.stderr
     assert ("optimizer state stayed there" in job.stderr) == (trouble == "optimizer_state")
     if trouble == "long_batch":  # three tensors of 80 MiB are alive at once
-        assert (
-            240 <= float(re.search(r"tensors took ([\d.]+) MiB on the GPU and in RAM", job.stderr)[1]) < 330
-        )
+        peak = float(re.search(r"tensors took ([\d.]+) MiB on the GPU and in RAM", job.stderr)[1])
+        assert 240 <= peak < 300 + card.context / MiB  # a real context includes cuBLAS's workspaces
         assert re.search(r"slowdown +a step that spilled took .* times the usual", job.stderr)
 
 
 @pytest.mark.timeout(2 * SLOW)
-@pytest.mark.parametrize("trouble", list(TROUBLES)[:7])
+@pytest.mark.parametrize("trouble", PLAIN)
 def test_each_finishes_under_restarts_alone(trouble, large_gpu_weights, gpu, devwatch):
-    gpu(256)
+    small_gpu(gpu, trouble)
     job = devwatch("exec", "--restarts", 3, "--", sys.executable, SCRIPT, trouble)
     assert job.wait(SLOW) == 0, job.stderr
     assert weights_in(job.stdout) == {trouble: large_gpu_weights[trouble]}
