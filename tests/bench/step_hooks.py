@@ -7,6 +7,7 @@ percent, that the agent's thread and the supervisor take.
 import os
 import statistics
 import sys
+import threading
 import time
 import timeit
 
@@ -38,8 +39,14 @@ def cost_of_hooks():
     return hooked - bare
 
 
+def agent_seconds():
+    """It is the only other thread that runs Python between steps. On a GPU, autograd has one too."""
+    others = sys._current_frames().keys() - {threading.get_ident()}
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in others)
+
+
 def clocks():
-    return time.monotonic(), time.process_time() - time.thread_time(), cpu_seconds(os.getppid())
+    return time.monotonic(), agent_seconds(), cpu_seconds(os.getppid())
 
 
 first, before = update_seconds(), clocks()

@@ -4,6 +4,7 @@ A result is computed in RAM, and then copied into a tensor from torch's real CUD
 """
 
 import contextlib
+import ctypes
 import functools
 import warnings
 
@@ -37,7 +38,25 @@ def _replace(name):
     results = torch._C._get_schema(f"aten::{family}", overload).returns
     if not any(result.alias_info and not result.alias_info.is_write for result in results):  # not a view
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            _library.impl(name, functools.partial(_run, family, overload or "default"), "CUDA")
+            kernel = _copy if name == "copy_" else functools.partial(_run, family, overload or "default")
+            _library.impl(name, kernel, "CUDA")
+
+
+def _copy(target, source, non_blocking=False):
+    """Between like tensors torch launches no kernel, and has the driver copy the bytes."""
+    if (
+        target.dtype == source.dtype
+        and target.shape == source.shape
+        and _is_plain(target)
+        and _is_plain(source)
+    ):
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+        return target
+    return _run("copy_", "default", target, source, non_blocking)
+
+
+def _is_plain(tensor):
+    return tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _run(family, overload, /, *arguments, **options):

@@ -48,7 +48,8 @@ class WeightSample:
             return ctypes.string_at(weight.data_ptr(), min(weight.nbytes, _WEIGHT_BYTES))
         if devices.capturing():
             return None
-        return weight.detach().view(-1).view(sys.modules["torch"].uint8)[:_WEIGHT_BYTES].clone()  # no sync
+        count = min(weight.nbytes, _WEIGHT_BYTES) // weight.itemsize
+        return weight.detach().as_strided((count,), (1,)).clone()  # few calls, and no wait for the device
 
 
 def input_digest(inputs: Any) -> int | None:
@@ -78,4 +79,4 @@ def _is_dense(weight: Any) -> bool:
 
 
 def _as_list(values: Any) -> list[int]:
-    return list(values if type(values) is bytes else values.tolist())
+    return list(values if type(values) is bytes else values.view(sys.modules["torch"].uint8).tolist())
