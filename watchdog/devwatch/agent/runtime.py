@@ -276,7 +276,7 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
             if _agent is not None:  # a new training may come with new signal handlers
                 _agent.checkpointer.wants_next_step = True
             if _spiller is not None and not steps.knows(optimizer):
-                _spiller.before_first_update()
+                _spiller.before_first_step(options)
     except Exception:  # noqa: BLE001 - a fault of ours never reaches the job
         return
     if is_outermost and _agent is not None and (boundary := _agent.checkpointer.boundary):
