@@ -1,5 +1,6 @@
 import fcntl
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,6 +17,18 @@ def used_folder(output, environ=SLURM, argv=("train",), name=None):
 
 def test_runs_side_by_side_never_share_a_folder(tmp_path):
     assert len({used_folder(tmp_path, environ).path for environ in ({}, {}, SLURM, SLURM)}) == 4
+
+
+def test_runs_that_come_and_go_at_the_same_moment_each_get_a_folder_to_themselves(tmp_path):
+    def come_and_go(_):
+        folder = RunFolder(tmp_path / "devwatch-output", ["train"], {}, "bert")
+        (folder.path / "held").touch(exist_ok=False)
+        (folder.path / "held").unlink()
+        folder.release(finished=False)
+        return folder.path
+
+    with ThreadPoolExecutor(4) as runs:  # flock sets threads apart as it does processes
+        assert len(set(runs.map(come_and_go, range(1000)))) > 1
 
 
 def test_a_requeued_job_gets_its_folder_back_and_another_command_does_not(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import itertools
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 from devwatch.protocol import DEFAULT_OUTPUT_DIR, TRAININGS_FOLDER
 
 _LOCK, _FINISHED = ".lock", ".finished"
-_LOCK_RETRIES = 3
+_LOCK_RETRIES = 20
 
 
 class RunFolder:
@@ -30,7 +31,8 @@ class RunFolder:
         stem, mark = (_task_name(name, environ), "+") if name else (_default_name(argv, environ), "-")
         numbered = (f"{stem}{mark}{number}" for number in itertools.count(2))
         # Folders that exist come first: NAME may be gone while NAME+2 still has work to resume.
-        used = sorted(path.name for path in self._output_dir.glob(f"{stem}+*")) if name else []
+        # Path.glob would raise if a run that is ending removed the output folder just now.
+        used = sorted(glob.glob(f"{stem}+*", root_dir=self._output_dir)) if name else []  # noqa: PTH207
         first = [stem, *used] if os.path.lexists(self._output_dir / stem) else [*used, stem]
         for candidate in itertools.chain(first, numbered):
             self.path = self._output_dir / candidate
@@ -61,7 +63,7 @@ class RunFolder:
     def _lock(self) -> bool:
         """A run that is ending may remove the folder or the lock file under us. Then we begin again."""
         for _ in range(_LOCK_RETRIES):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
                 return self._lock_once()
         return self._lock_once()
 
