@@ -168,6 +168,12 @@ def test_memory_is_neither_blamed_nor_cleared_without_evidence(use, ending, kind
     assert verdict_on(Simulation().run(100, use).exit(**ending)).kind == kind
 
 
+def test_a_calm_node_points_to_the_one_that_was_rescued_and_a_leaking_one_keeps_its_own_verdict():
+    runs = Simulation().run(100, GiB), Simulation().run(130, lambda t: GiB + t * 100 * MiB)
+    kinds = [verdict_on(run.exit(1).event("node_rescued", pid=TRAINER, rank=1)).kind for run in runs]
+    assert kinds == ["other_node", "leak"]
+
+
 def test_a_record_that_just_stops_is_explained_only_if_memory_was_short():
     assert verdict_on(Simulation().run(100, GiB)).kind == "unknown"
     verdict = verdict_on(leaking())

@@ -22,6 +22,7 @@ Kind = Literal[
     "tight_fit",
     "kernel_oom_kill",
     "outside_kill",
+    "other_node",
     "unknown",
 ]
 FRAGMENTED_SHARE = 1 / 4  # of what the allocator has reserved
@@ -47,6 +48,8 @@ def find_cause(evidence: Evidence) -> Cause:
         return _on_device(evidence)
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):
         return Cause("shm_full", evidence.rise(evidence.pool_use_in))
+    if evidence.followed_other_node and not (failure or evidence.firings or evidence.was_oom_killed):
+        return Cause("other_node")
     if reading is None or reading.kind == "shm":
         return Cause("unknown")
     is_short = signs.is_tight(reading) and (evidence.ends_abruptly or failure == "memory_error")

@@ -70,6 +70,11 @@ class Evidence:
         return any(self.end and event.time > self.end.time for event in self.record.events("job_restarting"))
 
     @property
+    def followed_other_node(self) -> bool:
+        rescues = self.record.events("node_rescued")
+        return any(self.job and event.fields.get("pid") == self.job.pid for event in rescues)
+
+    @property
     def spill_bytes(self) -> int:
         """The size of the spill on each of the job's GPUs."""
         ready = [event for event in self.events if event.event == "spill_ready"]

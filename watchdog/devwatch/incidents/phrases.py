@@ -17,6 +17,7 @@ FINDINGS = {
     "neighbour": "A neighbour, not {job}, was filling {pool}",
     "tight_fit": "The memory of {job} was steady, but leaves little room in {pool}",
     "outside_kill": "The SIGKILL had nothing to do with memory: there was room, and the kernel counted no OOM kill",
+    "other_node": "It ended because another of its nodes was rescued",
     "unknown": "The cause is unknown: nothing in the record shows that memory ran out",
 }
 ADVICE = {
@@ -36,6 +37,7 @@ ADVICE = {
     "neighbour": "move or limit the neighbour, or select it with [[job]] so that the daemon may stop it",
     "tight_fit": "{more_room}, or move the rule's threshold if this is as intended",
     "outside_kill": "look for a person, a scheduler's time limit or preemption, or a container being stopped",
+    "other_node": "read that node's verdict",
     "unknown": "read the job's own output, and the logs of the kernel, the scheduler and any other OOM daemon",
     "unseen jump": "look for one large allocation at that moment, or {more_room}",
     "unread device": "run `devwatch doctor` to see why the GPU cannot be read",
