@@ -1,6 +1,8 @@
 """A Slurm cluster of one node in the guest, which enforces `--mem` with cgroups."""
 
 import re
+import shlex
+import textwrap
 
 from tests.support import REPOSITORY
 from tests.test_docs import blocks
@@ -24,6 +26,7 @@ CONFIG = """
     ReturnToService=2
     # The guest is slow, and a requeued job waits for as long as a credential lasts.
     MessageTimeout=60
+    KillWait=120
     AuthInfo=cred_expire=15
     SchedulerParameters=sched_interval=2
     SlurmdParameters=config_overrides
@@ -31,6 +34,12 @@ CONFIG = """
     PartitionName=normal Nodes=ALL Default=YES PriorityTier=1
     PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=60
     PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+# Slurm resolves no address, not even a number, on a machine that has only 127.0.0.1. The guest has no `ip`.
+SECOND_ADDRESS = """
+    import fcntl, socket, struct
+    SIOCSIFADDR, address = 0x8916, socket.inet_aton("127.0.0.2")
+    fcntl.ioctl(socket.socket(), SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, address))
 """
 
 
@@ -42,6 +51,7 @@ class Slurm:
         guest = self.guest
         guest.write("/etc/slurm/slurm.conf", CONFIG.format(host=guest.run("hostname -s")))
         guest.write("/etc/slurm/cgroup.conf", "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n")
+        guest.run(f"python3 -c {shlex.quote(textwrap.dedent(SECOND_ADDRESS))}")
         guest.run(f"mkdir -p {FOLDER}; systemctl start munge; systemctl start slurmctld slurmd")
         guest.wait_until("sinfo -h -o %t | grep -x idle")
 

@@ -8,7 +8,25 @@ from tests.system.scenarios import HOG, SAVES
 from tests.system.slurm import FOLDER, RECIPES, Slurm
 from tests.test_docs import blocks
 
-TRAIN = "/opt/torch/bin/python /root/resumable.py"
+URGENT = "--partition=urgent --ntasks=2 --mem=100M --wrap=true"  # needs the whole node
+# One job has every trouble, and then trains again from scratch for comparison, because torch starts so slowly here.
+TROUBLED = """
+    import os, runpy, time
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    requeues, leaked = int(os.environ.get("SLURM_RESTART_COUNT", 0)), []
+
+    def trouble(*_):
+        if requeues == 0:
+            leaked.append(b"x" * (6 << 20)), time.sleep(0.3)
+        elif requeues == 1:
+            print("slow"), time.sleep(2)
+
+    register_optimizer_step_post_hook(trouble)
+    runpy.run_path("/root/resumable.py", run_name="__main__")
+    del os.environ["DEVWATCH_RUN_DIR"]
+    runpy.run_path("/root/resumable.py", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -20,49 +38,29 @@ def slurm(guest):
     assert guest.oom_kills() == kills
 
 
-@pytest.fixture(scope="module")
-def unbroken_weights(guests):
-    output = guests("v2").run(f"OMP_NUM_THREADS=1 devwatch exec -- {TRAIN}")
-    return re.search(r"weights \w+", output)[0]
-
-
-def starts(output):
-    return [int(step) for step in re.findall(r"starting at step (\d+)", output)]
-
-
-def test_a_leaking_job_is_requeued_and_ends_with_the_same_weights(slurm, unbroken_weights):
-    job = slurm.submit_recipe(f"{TRAIN} --leak 4", memory=600)
-    ended, output, errors = slurm.wait(job), slurm.output(job), slurm.errors(job)
-    assert ended["JobState"] == "COMPLETED", output + errors
-    assert int(ended["Restarts"]) >= 1
-    assert starts(output) == sorted(set(starts(output)))
-    assert "source=cgroup" in errors
-    assert unbroken_weights in output
-
-
-@pytest.mark.parametrize("partition", ["normal", "graceful"])
-def test_a_preempted_job_is_saved_and_ends_with_the_same_weights(slurm, unbroken_weights, partition):
-    # The first time, it slows down at step 20 until Slurm's signal comes.
-    slurm.guest.write(
-        f"{FOLDER}/slow.py",
-        """
-        import itertools, os, runpy, time
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-        def wait(*_, calls=itertools.count(1)):
-            if next(calls) >= 20 and "SLURM_RESTART_COUNT" not in os.environ:
-                print("slow"), time.sleep(1)
-        register_optimizer_step_post_hook(wait)
-        runpy.run_path("/root/resumable.py", run_name="__main__")
-        """,
-    )
-    job = slurm.submit_recipe("/opt/torch/bin/python slow.py", memory=600, options=f"--partition={partition}")
+def test_a_job_that_leaks_and_is_then_preempted_is_requeued_twice_and_ends_with_the_same_weights(slurm):
+    slurm.guest.write(f"{FOLDER}/troubled.py", TROUBLED)
+    job = slurm.submit_recipe("/opt/torch/bin/python troubled.py", memory=500)
     slurm.wait_for_output(job, "slow")
-    urgent = slurm.submit("--partition=urgent --mem=600M --wrap=true")
+    slurm.submit(URGENT)
     ended, output, errors = slurm.wait(job), slurm.output(job), slurm.errors(job)
-    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), output + errors
-    assert slurm.wait(urgent)["JobState"] == "COMPLETED"
-    assert starts(output) == [0, 19 + output.count("slow")], errors  # no step was lost
-    assert unbroken_weights in output
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2"), output + errors
+    first, restarted, requeued, preempted, unbroken = map(int, re.findall(r"starting at step (\d+)", output))
+    assert first == unbroken == 0 < restarted < requeued
+    assert preempted == requeued + output.count("slow"), output + errors  # no step was lost
+    assert "source=cgroup" in errors
+    weights, unbroken_weights = re.findall(r"weights \w+", output)
+    assert weights == unbroken_weights
+
+
+def test_a_job_that_exits_within_its_grace_time_is_requeued(slurm):
+    command = f"""sh -c '[ "$SLURM_RESTART_COUNT" ] || exec {HOG} {SAVES}'"""
+    job = slurm.submit_recipe(command, memory=200, options="--partition=graceful")
+    slurm.wait_for_output(job, "ready")
+    slurm.submit(URGENT)
+    ended = slurm.wait(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), slurm.errors(job)
+    assert "saved" in slurm.output(job)
 
 
 def test_of_two_tasks_only_the_leaking_one_is_stopped_and_a_higher_status_hides_no_requeue(slurm):
