@@ -5,7 +5,17 @@ import os
 import sys
 import tempfile
 
-from tests.bench import crowd, delay, fastest_leak, footprint, job_cost, many_objects, scaling, thrashing
+from tests.bench import (
+    crowd,
+    delay,
+    fastest_leak,
+    footprint,
+    job_cost,
+    many_objects,
+    saving,
+    scaling,
+    thrashing,
+)
 from tests.support import REPOSITORY
 
 BENCHMARKS = {
@@ -17,6 +27,7 @@ BENCHMARKS = {
     "step": job_cost.step_overhead,
     "hooks": job_cost.hook_cost,
     "objects": many_objects.measure,
+    "save": saving.measure,
     "scaling": scaling.measure,
     "crowd": crowd.measure,
     "leak": fastest_leak.measure,

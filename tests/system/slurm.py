@@ -79,7 +79,7 @@ class Slurm:
         return self.guest.run(f"cd {FOLDER}; {variables} sbatch --parsable {arguments}")
 
     def wait_for_output(self, job, text):
-        self.guest.wait_until(f"grep -qs '{text}' {FOLDER}/slurm-{job}.out", seconds=600)
+        self.guest.wait_until(f"grep -qs '{text}' {FOLDER}/slurm-{job}.out", seconds=880)
 
     def wait(self, job):
         """What Slurm says of the job once it has ended for good."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from devwatch.agent import devices
 
-DIRTY_BYTES = 8 << 20  # written pages count against a cgroup until they are on disk
+DIRTY_BYTES = 16 << 20  # twice this may be cached, and counts against a cgroup until it is on disk
 
 OnWritten = Callable[[int], None]
 
@@ -19,6 +20,7 @@ OnWritten = Callable[[int], None]
 class UncachedFile(io.FileIO):
     """A new private file that is flushed, and dropped from the page cache, as it grows.
 
+    A thread flushes one part while the next is written, so that the disk and the CPU work at the same time.
     torch's writer turns an error into a riddle about file positions, so the first one waits for `close`.
     """
 
@@ -26,6 +28,7 @@ class UncachedFile(io.FileIO):
         super().__init__(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600))
         self._on_written = on_written
         self._dirty = 0
+        self._flusher: threading.Thread | None = None
         self._error: BaseException | None = None
 
     def write(self, data: Any) -> int:
@@ -36,7 +39,7 @@ class UncachedFile(io.FileIO):
                 written = super().write(rest[: DIRTY_BYTES - self._dirty])
                 rest, self._dirty = rest[written:], self._dirty + written
                 if self._dirty == DIRTY_BYTES:
-                    self._settle()
+                    self._start_flush()
         except BaseException as error:  # noqa: BLE001 - raised by close
             self._error = error
         return size
@@ -45,18 +48,39 @@ class UncachedFile(io.FileIO):
         if self.closed:
             return
         try:
+            self._finish_flush()
+            if self._error is None:
+                self._flush()
             if self._error is not None:
                 raise self._error
-            self._settle()
+            self._on_written(self._dirty)
         finally:
             super().close()
 
-    def _settle(self) -> None:
-        os.fsync(self.fileno())
-        if sys.platform == "linux":
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        written, self._dirty = self._dirty, 0
-        self._on_written(written)
+    def _start_flush(self) -> None:
+        self._finish_flush()
+        self._dirty, flusher = 0, threading.Thread(target=self._flush, name="devwatch-flush", daemon=True)
+        try:
+            flusher.start()
+        except RuntimeError:  # Python is exiting, or there is no room for a thread
+            self._flush()
+            self._on_written(DIRTY_BYTES)
+        else:
+            self._flusher = flusher
+
+    def _finish_flush(self) -> None:
+        if self._flusher:
+            self._flusher.join()
+            self._flusher = None
+            self._on_written(DIRTY_BYTES)
+
+    def _flush(self) -> None:
+        try:
+            os.fsync(self.fileno())
+            if sys.platform == "linux":
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            self._error = self._error or error
 
 
 def write(state: object, path: Path, on_written: OnWritten) -> None:
