@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from devwatch.agent.frameworks import READING_AHEAD
 from devwatch.agent.hooks import call_after, wrap
 from devwatch.agent.stack import Drop, is_inside, is_iterating, module_of, stack
 from devwatch.agent.steps import steps
+from devwatch.agent.whereabouts import tensors_in
 
 _LOADER, _PASS = "_devwatch_loader", "_devwatch_pass"  # attributes of an iterator
 _READER = "_devwatch_reader"  # another: the process and thread that last fetched from it
@@ -29,6 +31,7 @@ class Pass:
     def __init__(self, iterator: Any) -> None:
         loader, frames = loader_of(iterator), stack()
         self.kind = kind_of(loader)
+        self.workers, self.prefetch_factor = loader.num_workers, loader.prefetch_factor
         self.number = next(_numbers)
         self.start = start_of(loader, iterator._base_seed)
         self.is_from_loops_iterable = tracker.is_marking
@@ -41,6 +44,7 @@ class Pass:
         self.first_item = self.last_item = tracker.item
         self.first_step = self.last_step = steps.taken  # as of its first and its latest fetch
         self.length: int | None = None  # known once it has run out
+        self.batch_bytes: int | None = None  # of its first batch, where workers load them
         self._ahead = int(is_inside(frames, READING_AHEAD))
         self._fetched = self._fetched_before_step = 0
 
@@ -120,6 +124,16 @@ class Tracker:
         current = (vars(iterator).get(_PASS) for iterator in list(self.iterators))
         return sorted({*filter(None, current), *self.recent}, key=lambda found: found.number)
 
+    def largest_prefetch(self) -> dict[str, int] | None:
+        """Of the loaders in use, the one whose workers may load most ahead of the script."""
+        found = [
+            (current.workers, current.prefetch_factor, current.batch_bytes)
+            for current in self.passes()
+            if current.batch_bytes and current.length is None
+        ]
+        names = "workers", "factor", "batch_bytes"
+        return dict(zip(names, max(found, key=math.prod), strict=True)) if found else None
+
     def marking_passes(self, items: Iterator[Any]) -> Iterator[Any]:
         """`items`, noting which passes they come from. Such a pass finds its place as the items are skipped."""
         while True:
@@ -180,6 +194,8 @@ class Tracker:
         except StopIteration:
             self._end(current)
             raise
+        if current and current.batch_bytes is None:
+            current.batch_bytes = _size_of(batch) if current.workers else 0
         self._tell(fetched=True)
         return batch
 
@@ -211,6 +227,12 @@ def install() -> None:
     wrap(base, "_next_index", tracker.next_index)
     wrap(base, "__next__", tracker.fetch)
     call_after(base, "_reset", forget_pass)
+
+
+def _size_of(batch: Any) -> int:
+    with contextlib.suppress(Exception):  # a fault of ours never reaches the job
+        return sum(tensor.nbytes for tensor in tensors_in(batch))
+    return 0
 
 
 def forget_pass(iterator: Any) -> None:

@@ -1,0 +1,136 @@
+"""Finds the lines of the user's own code that add to a holder, by reading that code. Nothing is traced."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from devwatch.agent.frameworks.known_holders import known_holder
+from devwatch.agent.tensor_snapshot.walk import Holder
+
+MOST_LINES, MOST_FILE_BYTES = 3, 256 << 10
+_ADDERS = {
+    "add",
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "put",
+    "put_nowait",
+    "setdefault",
+    "update",
+    "write",
+}
+_FUNCTIONS, _LOOPS = (ast.FunctionDef, ast.AsyncFunctionDef), (ast.For, ast.AsyncFor, ast.While)
+
+
+class Addition(NamedTuple):
+    file: str
+    line: int
+    name: str  # of what it adds to: the last in `self.history['loss']` is `history`. A call's ends in "()"
+    keys: frozenset[str]
+    scope: str
+    loop: range  # the lines of the outermost loop around it, in its function
+    is_cache: bool = False  # a decorator
+
+
+def find(holder: Holder, files: Sequence[str]) -> list[Addition]:
+    """By the last part of its name that anything adds to. With too many candidates, none."""
+    keys = set(re.findall(r"\['(\w+)'\]", holder.name))
+    known = known_holder(*holder)
+    names = re.findall(r"(?:^|\.)(\w+)", holder.name)[::-1]
+    for wanted in [*([{f"{call}()" for call in known.calls}] if known else []), *({name} for name in names)]:
+        found = [
+            addition
+            for file in files
+            if any(name.removesuffix("()").encode() in _source(file) for name in wanted)
+            for addition in _additions_in(file)
+            if addition.name in wanted and (not keys or addition.keys <= keys)
+        ]
+        if wanted == {names[-1]}:  # a bare variable: its own function knows it best
+            found = [addition for addition in found if addition.scope == holder.scope] or found
+        if found:
+            return list({a[:2]: a for a in found}.values()) if len(found) <= MOST_LINES else []
+    return []
+
+
+def _source(file: str) -> bytes:
+    try:
+        return Path(file).read_bytes() if Path(file).stat().st_size <= MOST_FILE_BYTES else b""
+    except OSError:
+        return b""
+
+
+@functools.lru_cache(maxsize=64)
+def _additions_in(file: str) -> list[Addition]:
+    try:
+        tree = ast.parse(_source(file))
+        found = list(_search(tree, str(Path(file).absolute()), "", range(0)))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [*found, *_through_arguments(tree, found)]
+
+
+def _search(parent: ast.AST, file: str, function: str, loop: range) -> Iterator[Addition]:
+    scope = f"{function}() in " * bool(function) + Path(file).name
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, _FUNCTIONS):
+            for decorator in node.decorator_list:
+                if "cache" in ast.unparse(decorator):
+                    yield Addition(file, decorator.lineno, node.name, frozenset(), scope, loop, is_cache=True)
+            yield from _search(node, file, node.name, range(0))
+            continue
+        if isinstance(node, ast.Call):
+            yield Addition(file, node.lineno, f"{_name(node.func)}()", frozenset(), scope, loop)
+        if isinstance(node, (ast.stmt, ast.Call)) and (loop or function not in ("", "__init__")):
+            for target in _targets(node):
+                yield Addition(file, node.lineno, _name(target), frozenset(_keys(target)), scope, loop)
+        lines = range(node.lineno, (node.end_lineno or 0) + 1) if isinstance(node, _LOOPS) else range(0)
+        yield from _search(node, file, function, loop or lines)
+
+
+def _targets(node: ast.AST) -> Iterator[ast.expr]:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ADDERS:
+        yield node.func.value
+    elif isinstance(node, ast.AugAssign):
+        yield node.target
+    elif isinstance(node, ast.Assign):
+        read = {_name(part) for part in ast.walk(node.value) if isinstance(part, (ast.Name, ast.Attribute))}
+        for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
+            is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
+            if is_new_entry or _name(target) in read:  # as in `total = total + loss`
+                yield target
+
+
+def _through_arguments(tree: ast.AST, found: Iterable[Addition]) -> Iterator[Addition]:
+    """In `log(history)`, the function adds to `history` under its parameter's name."""
+    parameters = {
+        node.name: [argument.arg for argument in node.args.args if argument.arg != "self"]
+        for node in ast.walk(tree)
+        if isinstance(node, _FUNCTIONS)
+    }
+    by_place = {(addition.scope.partition("(")[0], addition.name): addition for addition in found}
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        given = [*zip(parameters.get(_name(call.func), ()), call.args, strict=False)]
+        for parameter, value in [*given, *((str(keyword.arg), keyword.value) for keyword in call.keywords)]:
+            if (addition := by_place.get((_name(call.func), parameter))) and _name(value) != parameter:
+                yield addition._replace(name=_name(value))
+
+
+def _name(node: ast.AST) -> str:
+    if isinstance(node, ast.Subscript):
+        return _name(node.value)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "setdefault":
+        return _name(node.func.value)
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def _keys(node: ast.AST) -> Iterator[str]:
+    while isinstance(node, ast.Subscript):
+        if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
+            yield node.slice.value
+        node = node.value
