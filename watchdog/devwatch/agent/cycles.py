@@ -50,7 +50,12 @@ class CycleCollector:
                 return
 
     def _collect(self, before: int, growth: int) -> None:
+        from devwatch.agent.inspection import garbage  # a healthy job never loads it
+
         for generation in (1, 2):  # a full collection is slow, and copies pages that forked workers share
+            cause = {}
+            with contextlib.suppress(Exception):
+                cause = {} if self._has_told else garbage.describe(garbage.find_cycles(generation + 1))
             gc.collect(generation)
             self._lowest = devices.allocated()
             self._highest = sum(self._lowest.values())
@@ -61,4 +66,4 @@ class CycleCollector:
             self._least_growth = 2 * growth
         elif not self._has_told:
             self._has_told = True
-            self._emit("cycles_collected", "warning", freed_bytes=freed, step=steps.number)
+            self._emit("cycles_collected", "warning", freed_bytes=freed, step=steps.number, **cause)

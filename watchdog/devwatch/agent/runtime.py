@@ -28,6 +28,7 @@ from devwatch.agent.hooks import (
     hook_spawned_ranks,
 )
 from devwatch.agent.import_watch import when_imported
+from devwatch.agent.inspection.usual_step import usual_step
 from devwatch.agent.link import TICK_SECONDS, Link
 from devwatch.agent.loaders import passes
 from devwatch.agent.loaders.workers import WorkerRestarts
@@ -89,6 +90,8 @@ class Agent:
     def after_step(self, optimizer: Any) -> None:
         now, before = time.monotonic(), self.checkpointer.stepped_at
         self.checkpointer.stepped_at = now
+        if usual_step.is_measuring:
+            usual_step.after_step()
         if _spiller is not None:
             if self._has_stepped:
                 _spiller.usage.step_seconds.append(now - before)

@@ -97,6 +97,10 @@ class Steps:
                 ]
         return []
 
+    def callers(self) -> set[CodeType]:
+        """The functions that are running when an optimizer is called."""
+        return {code for turn in self._turns.values() for code, _ in turn.site}
+
     def enter(self) -> bool:
         """Notes the start of an optimizer's call, and says whether it is the outermost."""
         # An error may have left an earlier call unfinished, so the stack decides.

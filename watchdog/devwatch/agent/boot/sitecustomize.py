@@ -1,4 +1,4 @@
-"""Starts the agent in a job under `devwatch exec`, once the job imports torch.
+"""Starts the agent in a job under `devwatch exec`, once the job imports torch, or when it runs short of memory.
 
 Every Python that the job starts runs this file, whatever its version, so the syntax is Python 2's too.
 """
@@ -27,6 +27,20 @@ def _attach():
     devwatch.attach()
 
 
+def _attach_when_asked():
+    """SIGURG does nothing by default, and hardly any program uses it. `signal` itself is slow to import."""
+    import _signal
+    import _thread
+
+    def attach_once(number, _frame):
+        _signal.signal(number, _signal.SIG_DFL)
+        _thread.start_new_thread(_attach, ())  # this thread may be in the middle of an import
+
+    if _signal.getsignal(_signal.SIGURG) == _signal.SIG_DFL:
+        _signal.signal(_signal.SIGURG, attach_once)
+        _signal.siginterrupt(_signal.SIGURG, False)
+
+
 def _run_hidden_sitecustomize():
     """Debian, conda and tracing tools have one of their own, which this file shadows."""
     ours = sys.modules.pop("sitecustomize")
@@ -46,4 +60,5 @@ if __name__ == "sitecustomize":
         from devwatch.agent.import_watch import when_imported
 
         when_imported("torch", _attach)
+        _attach_when_asked()
     _run_hidden_sitecustomize()

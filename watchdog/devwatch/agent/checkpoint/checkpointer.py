@@ -244,7 +244,8 @@ class Checkpointer:
     def _on_crash(self, error: BaseException) -> None:
         cause = memory_cause(error)
         owners.give_up_claim()
-        if self._unasked and cause and self._sigterm_at is None:  # after SIGTERM, dead workers are no news
+        is_news = self._unasked and self._sigterm_at is None  # after SIGTERM, dead workers are not
+        if is_news and cause:
             self._emit("job_error", "error", kind=cause[0], message=describe(cause[1]))
         if self._unasked and (steps.taken or script.callbacks) and (cause or self._sigterm_at is not None):
             errors = [error, cause[1]] if cause else [error]
@@ -253,6 +254,10 @@ class Checkpointer:
             self._save_midway(
                 frames, "the job crashed", all_ranks_may_come=cause is not None and cause[0] == "dead_worker"
             )
+        if is_news and cause:
+            from devwatch.agent.inspection import failure  # a healthy job never loads it
+
+            failure.inspect(cause[1], self._emit, on_device=cause[0] == "device_oom")
 
     def _save_midway(
         self,

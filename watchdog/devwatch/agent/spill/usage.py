@@ -6,21 +6,20 @@ import contextlib
 import statistics
 import sys
 from collections import deque
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from devwatch.agent import devices
+from devwatch.agent import devices, whereabouts
 from devwatch.agent.checkpoint.state import parameters_of
-from devwatch.agent.frameworks import is_evaluating
+from devwatch.agent.inspection import device_memory
+from devwatch.agent.inspection.usual_step import usual_step
 from devwatch.agent.spill.pool import MIB, Pool
-from devwatch.agent.stack import is_inside, module_of
-from devwatch.agent.steps import is_updating_weights, steps
+from devwatch.agent.stack import stack
+from devwatch.agent.steps import steps
 from devwatch.model import Emit
 
 TIMED_STEPS = 64
 EVERY_STEP = 3  # in a row. The first may spill only because the cache was in the way
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Usage:
@@ -33,6 +32,7 @@ class Usage:
         self.state_bytes = 0  # of weights and optimizer state in RAM
         self._emit = emit
         self._most_bytes = self._peak_bytes = 0  # in RAM; and of all tensors, wherever they were
+        self._measured_peak = 0
         self._steps = self._last_step = self._evaluations = self._timed_steps = 0
         self._seconds = 0.0  # that the timed steps took
         self._is_evaluation = self._has_warned = self._has_news = False
@@ -49,7 +49,7 @@ class Usage:
         if not self.has_spilled:
             self.has_spilled = True
             step = steps.number if frames is None or self._is_evaluation else steps.number + 1
-            where = {"device": f"cuda:{pools[0].device}", "phase": phase, "line": _script_line(frames or [])}
+            where = {"device": f"cuda:{pools[0].device}", "phase": phase, "line": whereabouts.users_line(frames or [])}
             self._emit("spilled", "warning", bytes=self._most_bytes, step=step, **where)
         self._has_news = True
 
@@ -65,6 +65,7 @@ class Usage:
                 self._timed_steps += 1
                 self._seconds += seconds + more_seconds
             self._has_news = True
+            self._measure()
         self.has_spilled_since_step = self._is_evaluation = False
 
     def report_news(self) -> None:
@@ -85,6 +86,14 @@ class Usage:
             step_seconds=self._seconds / self._timed_steps if self._timed_steps else None,
             usual_step_seconds=statistics.median(usual) if usual else None,
         )
+
+    def _measure(self) -> None:
+        """After each step that sets a new peak, and so shows what the largest batch needs."""
+        if self._peak_bytes > self._measured_peak or steps.taken == 2:  # the first is not compared with
+            self._measured_peak = self._peak_bytes
+            with contextlib.suppress(Exception):  # the spill matters more than its explanation
+                fields = device_memory.measure(None if self._is_evaluation else usual_step.shape_in(stack()))
+                self._emit("memory_measured", "debug", peak_bytes=self._peak_bytes, **fields)
 
     def _count_step(self) -> None:
         if steps.taken == self._last_step:  # a step may call several optimizers
@@ -113,22 +122,5 @@ def _state_in(pools: list[Pool]) -> int:
 
 
 def _phase(frames: list[FrameType]) -> str | None:
-    if is_evaluating(frames):
-        return "evaluation"
-    if is_updating_weights(frames):
-        return "optimizer"
-    if is_inside(frames, ["torch.autograd.graph"]):
-        return "backward"
-    if any(frame.f_code.co_name == "forward" for frame in frames):
-        return "forward" if sys.modules["torch"].is_grad_enabled() else "evaluation"
-    return None
-
-
-def _script_line(frames: list[FrameType]) -> str | None:
-    """The innermost line that is not a library's."""
-    for frame in reversed(frames):
-        path = Path(frame.f_code.co_filename)
-        is_standard = module_of(frame).partition(".")[0] in sys.stdlib_module_names
-        if not (is_standard or _LIBRARY_FOLDERS.intersection(path.parts) or path.name.startswith("<")):
-            return f"{path.name}:{frame.f_lineno}"
-    return None
+    phase = whereabouts.phase(frames)
+    return "evaluation" if phase == "forward" and not sys.modules["torch"].is_grad_enabled() else phase
