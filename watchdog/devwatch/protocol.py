@@ -3,8 +3,9 @@
 Every message has `v` and `type`. Unknown types and fields are ignored, so adding one needs no new version.
 
     to the supervisor
-      hello     role ("agent", or "exec" for a wrapper that speaks for its job), dry_run, job_pid (exec only)
-      state     steps, state_bytes, devices; sent when it changes, at most once a second
+      hello     role ("agent"; "exec" for a wrapper that speaks for its job; "inspector" for a process that only takes
+                snapshots), dry_run, job_pid (exec only)
+      state     steps, state_bytes, devices, has_progress_bar; sent when it changes, at most once a second
       progress  id, written_bytes, total_bytes; when a save starts, and every second until its result
       result    id, outcome, detail, freed_bytes
       event     event, level, fields: something that the job's own supervisor should log

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 
 _SIZES = frozenset(
     {"total", "free", "used", "usable", "limit", "bytes", "reclaimable", "allocated", "reserved"}
@@ -28,6 +29,24 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def short_path(path: object) -> str:
+    """From the working directory, if it lies below that."""
+    try:
+        return str(Path(str(path)).relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def script_name(argv: Sequence[str]) -> str:
+    """What a person would call a command: its script, else its program."""
+    script = next((word for word in argv if word.endswith((".py", ".sh"))), argv[0] if argv else "job")
+    return script.rpartition("/")[2][:64]
 
 
 def printable(text: str) -> str:

@@ -147,6 +147,8 @@ def _counters(module: Any, index: int) -> dict[str, Any]:
         "allocated": max(0, min(reserved, stats["allocated_bytes"]["all"]["current"] - spill_allocated)),
         "reserved": reserved,
         "retries": None if retries is None else retries + spills[index],
+        "peak": max(0, stats["reserved_bytes"]["all"].get("peak", 0) - spill_reserved),
+        "errors": stats.get("num_ooms", 0),
     }
 
 

@@ -119,6 +119,11 @@ class Agent:
         if self.checkpointer.is_wanted():
             self.checkpointer.guard(self.checkpointer.safe_point)
 
+    def at_exit(self) -> None:
+        with contextlib.suppress(Exception):
+            self._report_state()  # for the last peak
+        self.checkpointer.at_exit()
+
     def abandon_after_fork(self) -> None:
         self.link.abandon_after_fork()
         ForwardWatch.reset_after_fork()
@@ -170,6 +175,7 @@ class Agent:
             "steps": self._steps_told,
             "state_bytes": self.checkpointer.state_bytes or None,
             "devices": devices.figures() if _torch_is_ready else [],
+            "has_progress_bar": frameworks.has_progress_bar(),
         }
         if self._reported != (self.link.generation, state):
             self._reported = self.link.generation, state
@@ -316,7 +322,7 @@ def _at_exit() -> None:
     if _spiller is not None:
         _spiller.at_exit()
     if _agent is not None:
-        _agent.checkpointer.at_exit()
+        _agent.at_exit()
 
 
 def _forget_agent() -> None:

@@ -52,6 +52,9 @@ def _exec(parser: argparse.ArgumentParser) -> None:
         "--name", help="of the run's folder; the same command and name go on from it, until it has finished"
     )
     parser.add_argument("--save-on", metavar="SIGTERM", help="checkpoint before this signal reaches the job")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show every event, as the daemon's log does"
+    )
     parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

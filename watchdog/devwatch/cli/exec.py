@@ -61,14 +61,14 @@ def main(arguments: Namespace) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited ignored, the job's status would be lost
         stack.callback(launch.relay.close)
         launch.start(spill)
-        outcome = _supervise(launch, settings, log_file)
+        outcome = _supervise(launch, settings, log_file, calm=not arguments.verbose)
     end_as(outcome.status)
 
 
-def _supervise(launch: Launch, settings: Settings, log_file: int | None) -> Exit:
+def _supervise(launch: Launch, settings: Settings, log_file: int | None, *, calm: bool) -> Exit:
     """Whatever goes wrong in devwatch, the job runs on and its status is passed on."""
     try:
-        log = EventLog(settings.config, log_file, unspoken=("started", "stopped", "incident_written"))
+        log = EventLog(settings.config, log_file, calm=calm)
         try:
             return anyio.run(Wrapper(launch, settings, log).run)
         finally:

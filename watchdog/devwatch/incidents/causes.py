@@ -3,7 +3,7 @@
 import signal
 from typing import Literal, NamedTuple
 
-from devwatch.incidents import growth, signs
+from devwatch.incidents import growth, holders, signs
 from devwatch.incidents.evidence import Evidence
 from devwatch.incidents.growth import Rise
 from devwatch.incidents.holders import Suspect, find_suspect
@@ -25,6 +25,22 @@ Kind = Literal[
     "other_node",
     "unknown",
 ]
+# Kinds are released names. These say more, and choose the words.
+Variant = Literal[
+    "cycles",
+    "collected",
+    "native caches",
+    "native",
+    "prefetch",
+    "evaluation graph",
+    "evaluation",
+    "long batch",
+    "weights too large",
+    "state too large",
+    "update too large",
+]
+EXPLAINING_SHARE = 1 / 3  # of the job's memory, for garbage or a loader's queue to be the cause
+MIN_NATIVE_BYTES = 16 << 20  # between two snapshots, before it means much that no variable holds it
 FRAGMENTED_SHARE = 1 / 4  # of what the allocator has reserved
 ROOMY_SHARE = 1 / 10  # with less free than this, a SIGKILL may have come from another memory guard
 SMALL_SHM = 1 << 30  # a batch can fill one of these between two samples
@@ -36,6 +52,7 @@ class Cause(NamedTuple):
     kind: Kind
     rise: Rise | None = None  # of the job's use; for "neighbour" and "shm_full", of the pool's
     suspect: Suspect | None = None
+    variant: Variant | None = None
 
 
 def find_cause(evidence: Evidence) -> Cause:
@@ -45,19 +62,32 @@ def find_cause(evidence: Evidence) -> Cause:
         points = evidence.series(evidence.job_use_in)
         return Cause("loader_workers", growth.climb_of(points) if len(points) > 1 else None)
     if evidence.only_spilled:
-        own = _own_growth(evidence)
-        return own if own.kind in ("leak", "kept_graph") and own.suspect else Cause("spilled")
+        return _of_spill(evidence)
+    if evidence.only_collected:
+        return Cause("leak", variant="cycles")
     if failure == "device_oom" or (reading and reading.is_device):
         return _on_device(evidence)
+    return _in_ram(evidence, failure, reading)
+
+
+def _of_spill(evidence: Evidence) -> Cause:
+    own = _own_growth(evidence)
+    if own.kind in ("leak", "kept_graph") and own.suspect:
+        return own
+    is_long = evidence.device_memory and evidence.device_memory.is_long_batch
+    return Cause("spilled", variant=_too_large(evidence) or ("long batch" if is_long else None))
+
+
+def _in_ram(evidence: Evidence, failure: str | None, reading: Reading | None) -> Cause:
     if failure == "shm" or (reading and reading.kind == "shm" and _shm_ran_out(evidence, reading)):
-        return Cause("shm_full", evidence.rise(evidence.pool_use_in))
+        return Cause("shm_full", evidence.rise(evidence.pool_use_in), variant=_prefetch(evidence))
     if evidence.followed_other_node and not (failure or evidence.firings or evidence.was_oom_killed):
         return Cause("other_node")
     if reading is None or reading.kind == "shm":
         return Cause("unknown")
     is_short = signs.is_tight(reading) and (evidence.ends_abruptly or failure == "memory_error")
     if evidence.firing or evidence.was_stopped or evidence.was_oom_killed or is_short:
-        return _neighbour(evidence, reading) or _own_growth(evidence)
+        return _neighbour(evidence, reading) or _refined_in_ram(evidence, _own_growth(evidence))
     if evidence.failure and (evidence.failure.requested or 0) > (reading.free or 0):
         return Cause("spike")
     is_roomy = (reading.free or 0) >= (reading.total or 0) * ROOMY_SHARE
@@ -88,16 +118,85 @@ def _shm_ran_out(evidence: Evidence, reading: Reading) -> bool:
 def _on_device(evidence: Evidence) -> Cause:
     if evidence.reading and (neighbour := _neighbour(evidence, evidence.reading)):
         return neighbour
+    if cause := _seen_inside(evidence):
+        return cause
     allocated, cached = allocator_figures(evidence) or (0, 0)
     requested = (evidence.failure and evidence.failure.requested) or 0
     if cached and cached >= max(requested, (allocated + cached) * FRAGMENTED_SHARE):
         return Cause("fragmentation")
+    if evidence.device_memory and evidence.device_memory.is_long_batch and _phase(evidence) != "evaluation":
+        return Cause("spike", variant="long batch")
+    if _phase(evidence) == "evaluation" and evidence.snapshot_at_error and not _is_leak_seen(evidence):
+        return Cause("device_full", variant="evaluation")
     if evidence.reading is None:  # a leak, a neighbour and a job that is too large all end in this error
         return Cause("unknown")
     own = _own_growth(evidence)
     steps = [evidence.steps_in(entry) for entry in evidence.during(own.rise)] if own.rise else [0]
     is_leak = own.kind in ("leak", "kept_graph") and (own.suspect or steps[-1] - steps[0] > WARM_UP_STEPS)
     return own if is_leak or (own.kind == "spike" and steps[0] > WARM_UP_STEPS) else Cause("device_full")
+
+
+def _phase(evidence: Evidence) -> object:
+    return evidence.seen_at_error("error_located").get("phase")
+
+
+def _is_leak_seen(evidence: Evidence) -> bool:
+    return find_suspect(evidence.tensor_snapshots, on_device=True) is not None
+
+
+def _seen_inside(evidence: Evidence) -> Cause | None:
+    """From the agent's look at the job, at the moment of a GPU's error."""
+    if (memory := evidence.device_memory) is None or evidence.failure is None:
+        return None
+    garbage = evidence.seen_at_error("garbage_measured").get("freed_bytes", 0)
+    if garbage >= max(evidence.failure.requested or 0, memory.allocated_bytes * EXPLAINING_SHARE):
+        return Cause("leak", variant="cycles")
+    if variant := _too_large(evidence):
+        return Cause("device_full", variant=variant)
+    census, is_evaluation = evidence.snapshot_at_error, _phase(evidence) == "evaluation"
+    is_training = _phase(evidence) in ("forward", "backward", "optimizer")
+    if suspect := census and holders.find_at_error(census, memory.other_tensors, is_training=is_training):
+        rise = _own_growth(evidence).rise
+        rise = rise if rise and rise.shape == "climb" else None
+        if suspect.keeps_graph:
+            return Cause("kept_graph", rise, suspect)
+        return Cause("leak", rise, suspect, None if suspect.grew_over_steps else "collected")
+    if is_evaluation and evidence.seen_at_error("error_located").get("builds_graph"):
+        return Cause("kept_graph", variant="evaluation graph")
+    return None
+
+
+def _too_large(evidence: Evidence) -> Variant | None:
+    """Whether no batch size could fit."""
+    if (memory := evidence.device_memory) is None:
+        return None
+    if _phase(evidence) == "loading":
+        return "weights too large" if memory.all_weights_bytes > memory.room else None
+    if _phase(evidence) == "evaluation":
+        return None
+    if memory.state > memory.room:
+        return "state too large"
+    return "update too large" if memory.state + memory.update_bytes > memory.room else None
+
+
+def _prefetch(evidence: Evidence) -> Variant | None:
+    queues = (entry.census.prefetch for entry in evidence.tensor_snapshots)
+    most = max((q.workers * q.factor * q.batch_bytes for q in queues if q), default=0)
+    return "prefetch" if most and most >= (evidence.job_use or 0) * EXPLAINING_SHARE else None
+
+
+def _refined_in_ram(evidence: Evidence, cause: Cause) -> Cause:
+    if cause.suspect or cause.kind == "unknown" or not evidence.tensor_snapshots:
+        return cause
+    census = max((entry.census for entry in evidence.tensor_snapshots), key=holders.process_growth)
+    grown = holders.process_growth(census)
+    is_native = census.held_more is not None and census.held_more < grown * holders.MIN_GROWTH_SHARE
+    if _prefetch(evidence):
+        return cause._replace(kind="loader_workers", variant="prefetch")
+    if cause.kind == "leak" and is_native and grown >= MIN_NATIVE_BYTES:
+        is_varied = census.inputs is not None and len(census.inputs.shapes) > 1
+        return cause._replace(variant="native caches" if is_varied else "native")
+    return cause
 
 
 def _neighbour(evidence: Evidence, reading: Reading) -> Cause | None:

@@ -87,7 +87,7 @@ class Totals(Struct):
 
 
 class Holder(Struct):
-    """A variable and the tensors that it keeps alive."""
+    """A variable and the tensors that it keeps alive. With the dtype "object", they are plain Python objects."""
 
     name: str
     scope: str
@@ -96,6 +96,27 @@ class Holder(Struct):
     device: str
     now: Totals
     before: Totals | None = None
+    lines: list[str] = []  # each `file:line` that adds to it
+    collects: bool = False  # one of those appends to it, and may run again
+    graph_passes: Count = 0  # how often its longest graph uses one weight
+    graph_steps: Count = 0  # about how many training steps that graph reaches back
+    what: str | None = None  # for a holder in a library that the agent knows
+    fix: str | None = None
+
+
+class Inputs(Struct):
+    """The shapes that a model on the CPU was seen to be given."""
+
+    line: str
+    shapes: list[list[int]]
+
+
+class Prefetch(Struct):
+    """What a DataLoader may load ahead: `factor` batches in each worker."""
+
+    workers: Count
+    factor: Count
+    batch_bytes: Count
 
 
 class Baseline(Struct):
@@ -115,12 +136,16 @@ class TensorSnapshot(Struct):
     stack: list[str]
     resident: Count | None = None
     since: Baseline | None = None
+    held_more: Count | None = None  # than at the baseline, by all holders together
+    inputs: Inputs | None = None
+    prefetch: Prefetch | None = None
 
 
 class TensorSnapshotEntry(Entry, tag="census"):
     job: str
     pid: int
     census: TensorSnapshot
+    after_error: bool = False  # then it leaves out a device's weights and optimizer state
 
 
 class ExitEntry(Entry, tag="exit"):

@@ -9,12 +9,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from devwatch.incidents import growth, signs
+from devwatch.incidents import device_memory, growth, signs
 from devwatch.incidents.entries import (
     EventEntry,
     ExitEntry,
     Process,
     SampleEntry,
+    TensorSnapshot,
     TensorSnapshotEntry,
     TreeEntry,
 )
@@ -22,8 +23,9 @@ from devwatch.incidents.growth import Rise
 from devwatch.incidents.record import Record
 from devwatch.incidents.torch_errors import MemoryFailure
 from devwatch.model import Job, Reading
-from devwatch.policy.lifecycle import WORKERS_REPLACED
+from devwatch.policy.lifecycle import NOT_NEEDED, WORKERS_REPLACED
 
+_PRECAUTIONS = ("log", "synchronize", "empty_cache", "checkpoint")
 _RAM = ("host", "cgroup", "job")
 
 
@@ -50,10 +52,17 @@ class Evidence:
         self.only_spilled = bool(spills) and not (
             ram_was_short or self.was_stopped or self._died_suspiciously()
         )
+        # Likewise for one whose GPU the agent freed of reference cycles.
+        collections = [event for event in self.events if event.event == "cycles_collected"]
+        self.only_collected = bool(collections) and not (
+            spills or ram_was_short or self.was_stopped or self._died_suspiciously()
+        )
         self.pool: str | None
         self.time = errors[0].time if errors else self.end.time if self.end else record.end
         if self.only_spilled:
             self.time, self.firing = min(self.time, spills[0].time + signs.LAST_SECONDS / 2), None
+        if self.only_collected:
+            self.time, self.firing = min(self.time, collections[0].time + signs.LAST_SECONDS / 2), None
         # A job that new workers carried is judged as it was just before they last replaced the old ones.
         self.worker_restarts = self._helpful_worker_restarts()
         self.only_restarted_workers = any(e.fields.get("before_stop") for e in self.worker_restarts) and not (
@@ -92,6 +101,10 @@ class Evidence:
         """The size of the spill on each of the job's GPUs."""
         ready = [event for event in self.events if event.event == "spill_ready"]
         return int(ready[-1].fields.get("bytes", 0)) if ready else 0
+
+    @property
+    def has_trained(self) -> bool:
+        return any(map(self.steps_in, self._samples)) or bool(self.seen_at_error("error_located").get("step"))
 
     def died_of(self, number: signal.Signals) -> bool:
         return self.end is not None and signs.died_of(self.end, number)
@@ -198,7 +211,46 @@ class Evidence:
     @cached_property
     def tensor_snapshots(self) -> list[TensorSnapshotEntry]:
         """The last tensor snapshot of each process."""
-        return list({e.pid: e for e in self.record.all(TensorSnapshotEntry) if e.job == self.job_id}.values())
+        own = (entry for entry in self.record.all(TensorSnapshotEntry) if entry.job == self.job_id)
+        return list({(entry.pid, entry.after_error): entry for entry in own}.values())
+
+    @cached_property
+    def snapshot_at_error(self) -> TensorSnapshot | None:
+        return next(
+            (e.census for e in self.tensor_snapshots if e.after_error and e.pid == self._failed_pid), None
+        )
+
+    @cached_property
+    def device_memory(self) -> device_memory.DeviceMemory | None:
+        """At the error. In a job that spilled and lived, at the highest peak."""
+        fields = self.seen_at_error("memory_measured")
+        if not self.failure:
+            measured = (event.fields for event in self.events if event.event == "memory_measured")
+            fields = max(measured, key=lambda fields: fields.get("peak_bytes", 0), default={})
+        return device_memory.read(fields, None if self.spill_bytes else self.failure)
+
+    def seen_at_error(self, name: str) -> dict[str, Any]:
+        """The fields of an event from the process that failed first."""
+        events = (e.fields for e in reversed(self.events) if e.event == name and self.failure)
+        return next((fields for fields in events if fields.get("pid") == self._failed_pid), {})
+
+    def first(self, name: str) -> dict[str, Any]:
+        return next((event.fields for event in self.events if event.event == name), {})
+
+    @property
+    def _failed_pid(self) -> object:
+        return self.first("job_error").get("pid")
+
+    @property
+    def was_precaution(self) -> bool:
+        """Whether the job ended by itself, and not of memory, after nothing but saves and released caches."""
+        if self.end is None or self.end.status is None or self.was_stopped or self._died_suspiciously():
+            return False
+        if self.only_spilled or self.only_collected or self.worker_restarts or self.followed_other_node:
+            return False
+        actions = [a for a in self.finished_actions() if a.get("detail") != NOT_NEEDED.detail]
+        is_mild = (a.get("action") in _PRECAUTIONS and a.get("detail") != "dry run" for a in actions)
+        return bool(actions) and all(is_mild)
 
     def finished_actions(self) -> list[dict[str, Any]]:
         return [event.fields for event in self.events if event.event == "action_finished"]
@@ -254,7 +306,7 @@ class Evidence:
 
     def _suspect_pool(self) -> str | None:
         readings, kind = self._last_readings(), self.failure.kind if self.failure else None
-        if kind == "device_oom" or self.only_spilled:
+        if kind == "device_oom" or self.only_spilled or self.only_collected:
             suspects = [reading for reading in readings if reading.is_device]
         elif self.was_oom_killed:
             suspects = [reading for reading in readings if reading.kind in ("host", "cgroup")]

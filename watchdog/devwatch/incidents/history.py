@@ -31,7 +31,14 @@ from devwatch.policy import engine
 SEGMENT_BYTES, TIER_BYTES = 320 << 10, 40 << 10
 EVENT_BYTES, NOTE_BYTES = 192 << 10, 256 << 10
 # The latest of each is kept.
-_PINNED_EVENTS = ("started", "job_started", "checkpoint_saved", "spilled", "workers_restarted")
+_PINNED_EVENTS = (
+    "started",
+    "job_started",
+    "checkpoint_saved",
+    "spilled",
+    "cycles_collected",
+    "workers_restarted",
+)
 
 
 class _Point(NamedTuple):

@@ -1,13 +1,15 @@
-"""Which variable, if any, the tensor snapshots show to hold a leak."""
+"""Which variable, if any, the tensor snapshots show to hold the memory."""
 
 from typing import NamedTuple
 
 from devwatch.incidents.entries import Holder, TensorSnapshot, TensorSnapshotEntry, Totals
-from devwatch.text import format_bytes
+from devwatch.text import format_bytes, plural
 
 # A holder must explain this much of the process's growth. A list of scalars grows too, but is not the leak.
 MIN_GROWTH_SHARE = 1 / 4
 MIN_BYTES, MIN_GRAPHS, MIN_NODES = 1 << 20, 3, 32
+CARRIED_STEPS, CARRIED_PASSES = 8, 32  # a graph that reaches back so far is being carried along
+MOST_LARGEST = 3
 _ZERO = Totals(0, 0, 0, 0)
 
 
@@ -15,10 +17,24 @@ class Suspect(NamedTuple):
     census: TensorSnapshot
     holder: Holder
     keeps_graph: bool
+    alike: tuple[Holder, ...] = ()  # others that carry a graph too
 
     @property
     def grown(self) -> Totals:
         return _grown(self.holder)
+
+    @property
+    def lines(self) -> list[str]:
+        return sorted({line for holder in (self.holder, *self.alike) for line in holder.lines})
+
+    @property
+    def names(self) -> str:
+        return " and ".join(f"`{holder.name}`" for holder in (self.holder, *self.alike))
+
+    @property
+    def carries_graph(self) -> bool:
+        """Whether it is one graph that grows, as in `total += loss`, and not their number."""
+        return self.keeps_graph and _carries_graph(self.holder)
 
     @property
     def grew_over_steps(self) -> bool:
@@ -29,50 +45,122 @@ class Suspect(NamedTuple):
 
     def describe(self) -> str:
         holder, grown, since = self.holder, self.grown, self.census.since
-        noun = (
-            "arrays" if "." in holder.dtype else "buffers" if holder.dtype.startswith("byte") else "tensors"
-        )
-        where = f"`{holder.name}` in {holder.scope.replace('() in ', '(), ')}"
-        contents = f"{holder.now.count:,} {noun}, {format_bytes(holder.now.size)}"
-        layout = f"{holder.dtype} {holder.shape} on {holder.device}" + ", graph kept" * self.keeps_graph
-        if since is None:
+        where = f"{self.names} in {holder.scope.replace('() in ', '(), ')}"
+        layout = "" if holder.dtype == "object" else f"{holder.dtype} {holder.shape} on {holder.device}"
+        notes = ", ".join(filter(None, [holder.what or layout, "graph kept" * self.keeps_graph]))
+        notes = notes and f" ({notes})"
+        if self.carries_graph:
+            return f"{where}, whose graph {_reach(holder, grown)} ({layout})"
+        steps = self.census.step - since.step if since else 0
+        if since is None or holder.before is None or (grown.count <= 0 and grown.size <= 0):
             return (
-                f"{where} is the largest holder: {contents} ({layout}); there was time for only one snapshot"
+                f"{where} holds {_contents(holder, holder.now.count)}, {format_bytes(holder.now.size)}{notes}"
             )
-        steps = self.census.step - since.step
         span = f"in {steps:,} steps" if steps > 1 else f"in {since.seconds:.1f} s"
-        if not grown.count and self.keeps_graph:
-            return f"{where} has a graph that grew by {grown.nodes:,} nodes {span} ({layout})"
+        gain = _contents(holder, grown.count) if grown.count > 0 else format_bytes(grown.size)
         held = f"{holder.now.count:,}" if self.keeps_graph else format_bytes(holder.now.size)
-        return f"{where} gained {grown.count:,} {noun} {span} and holds {held} ({layout})"
+        return f"{where} gained {gain} {span} and holds {held}{notes}"
 
 
 def find_suspect(tensor_snapshots: list[TensorSnapshotEntry], *, on_device: bool) -> Suspect | None:
     """Prefers a holder whose own bytes explain the growth to one that keeps graphs, whose size is unknown."""
     large, with_graphs = [], []
-    for census in (entry.census for entry in tensor_snapshots):
+    for entry in tensor_snapshots:
+        census = entry.census
         for holder in census.holders:
-            if (holder.device != "cpu") == on_device and (holder.before or census.since is None):
+            is_known = holder.before or (census.since is None and not entry.after_error)
+            if (holder.device != "cpu") == on_device and is_known:
                 grown = _grown(holder)
-                keeps_graph = _keeps_graph(grown, is_single=census.since is None)
-                if grown.size >= max(MIN_BYTES, MIN_GROWTH_SHARE * _process_growth(census, on_device)):
+                keeps_graph = _keeps_graph(holder, grown, is_single=census.since is None)
+                is_temporary = entry.after_error and not holder.collects  # the first saw no step in progress
+                if is_temporary and not keeps_graph:
+                    continue
+                if grown.size >= max(
+                    MIN_BYTES, MIN_GROWTH_SHARE * (0 if on_device else process_growth(census))
+                ):
                     large.append(Suspect(census, holder, keeps_graph))
                 elif keeps_graph:
                     with_graphs.append(Suspect(census, holder, keeps_graph))
-    return max(large or with_graphs, key=lambda suspect: suspect.grown.size, default=None)
+    return _with_alike(max(large or with_graphs, key=_rank, default=None))
 
 
-def _keeps_graph(grown: Totals, *, is_single: bool) -> bool:
-    """Every loss has a long graph, so with a single snapshot only the number of graphs shows a leak."""
+def find_at_error(census: TensorSnapshot, other_tensors: int, *, is_training: bool) -> Suspect | None:
+    """From the one look at a GPU's error, where activations are large too. So the code must show that it piles up."""
+    found = []
+    for holder in census.holders:
+        if holder.scope.startswith("forward()"):
+            continue
+        is_large = holder.now.size >= max(MIN_BYTES, MIN_GROWTH_SHARE * other_tensors)
+        # In training, a recurrent model rightly uses one weight many times, and lists its outputs.
+        if (
+            is_training
+            and holder.now.graphs
+            and holder.graph_passes > 1
+            and holder.graph_steps < CARRIED_STEPS
+        ):
+            continue
+        has_graphs = holder.collects and holder.now.graphs >= MIN_GRAPHS
+        reach = holder.graph_steps / CARRIED_STEPS if is_training else holder.graph_passes / CARRIED_PASSES
+        is_carried = reach >= 1 and bool(holder.lines) and not holder.collects
+        if has_graphs or is_carried or (is_large and (holder.collects or holder.fix)):
+            found.append(Suspect(census, holder, has_graphs or is_carried))
+    return _with_alike(max(found, key=_rank, default=None))
+
+
+def largest(census: TensorSnapshot, least: float) -> str:
+    holders = sorted(census.holders, key=lambda holder: -holder.now.size)[:MOST_LARGEST]
+    sizes = (f"`{h.name}` {format_bytes(h.now.size)}" for h in holders if h.now.size >= max(least, MIN_BYTES))
+    return ", ".join(sizes)
+
+
+def process_growth(census: TensorSnapshot) -> int:
+    if census.resident is None:
+        return 0
+    return census.resident - ((census.since.resident or 0) if census.since else 0)
+
+
+def _rank(suspect: Suspect) -> tuple[bool, int]:
+    """What is computed from a carried tensor has its long graph too, but no line that carries it."""
+    return not suspect.keeps_graph or bool(suspect.holder.lines), suspect.grown.size
+
+
+def _with_alike(suspect: Suspect | None) -> Suspect | None:
+    if not (suspect and suspect.carries_graph):
+        return suspect
+    others = (holder for holder in suspect.census.holders if holder is not suspect.holder and holder.lines)
+    return suspect._replace(alike=tuple(h for h in others if _is_old(h) and h.scope == suspect.holder.scope))
+
+
+def _is_old(holder: Holder) -> bool:
+    return holder.graph_steps >= CARRIED_STEPS or holder.graph_passes >= CARRIED_PASSES
+
+
+def _carries_graph(holder: Holder) -> bool:
+    grown = _grown(holder)
+    return not holder.collects and (_is_old(holder) or (grown.nodes >= MIN_NODES and not grown.count))
+
+
+def _keeps_graph(holder: Holder, grown: Totals, *, is_single: bool) -> bool:
+    """Every loss has a long graph, so with a single snapshot only their number or their age shows a leak."""
+    if holder.graph_steps >= CARRIED_STEPS and holder.lines:
+        return True
     if is_single:
         return grown.graphs >= MIN_NODES
     return grown.graphs >= max(MIN_GRAPHS, grown.count / 2) or (grown.nodes >= MIN_NODES and not grown.count)
 
 
-def _process_growth(census: TensorSnapshot, on_device: bool) -> int:
-    if on_device or census.resident is None:
-        return 0
-    return census.resident - ((census.since.resident or 0) if census.since else 0)
+def _reach(holder: Holder, grown: Totals) -> str:
+    if holder.graph_passes >= CARRIED_PASSES and holder.graph_passes >= holder.graph_steps / 2:
+        return f"reaches back over {holder.graph_passes:,} forward passes or more"
+    if holder.graph_steps >= CARRIED_STEPS:
+        return f"reaches back over about {holder.graph_steps:,} steps"
+    return f"grew by {grown.nodes:,} nodes"
+
+
+def _contents(holder: Holder, count: int) -> str:
+    if holder.dtype == "object":
+        return plural(count, "Python object")
+    return plural(count, "array" if "." in holder.dtype else "buffer" if "byte" in holder.dtype else "tensor")
 
 
 def _grown(holder: Holder) -> Totals:

@@ -19,11 +19,40 @@ FINDINGS = {
     "outside_kill": "The SIGKILL had nothing to do with memory: there was room, and the kernel counted no OOM kill",
     "other_node": "It ended because another of its nodes was rescued",
     "unknown": "The cause is unknown: nothing in the record shows that memory ran out",
+    "carried graph": "An autograd graph that {job} carries from one pass to the next was filling {pool}",
+    "cycles": "Reference cycles in {job} kept tensors that it was done with, and were filling {pool}",
+    "collected": "What {job} collects was filling {pool}",
+    "native caches": "Native memory in {job} was filling {pool}, most likely a cache for each new input shape",
+    "native": "Memory that no Python variable of {job} holds was filling {pool}",
+    "prefetch": "Batches that the loader workers of {job} fetch ahead were filling {pool}",
+    "evaluation graph": "An evaluation in {job} keeps its autograd graph, which was too much for {pool}",
+    "evaluation": "An evaluation in {job} does not fit in {pool}",
+    "long batch": "One unusually large batch was too much for {pool}",
+    "weights too large": "The weights alone do not fit in {pool}, so no batch size can help",
+    "state too large": "Weights, gradients and optimizer state alone do not fit in {pool}, so no batch size can help",
+    "update too large": "The optimizer's update does not fit in {pool}, so no batch size can help",
 }
 ADVICE = {
-    "leak": "stop adding to `{holder}`, or keep only what is needed",
+    "leak": "stop adding to {holder}, or keep only what is needed",
     "leak with no holder": "look for what is kept from one step to the next; if it was still loading, {more_room}",
-    "kept_graph": "store `.item()` or `.detach()` in `{holder}`, and evaluate under `torch.no_grad()`",
+    "leak on a device": "stop adding to {holder}, or keep it on the CPU with `.cpu()`",
+    "kept_graph": "store `.item()` or `.detach()` in {holder}",
+    "carried graph": "`.detach()` what goes into {holder}",
+    "cycles": "break the cycle (a `weakref` does), or call `gc.collect()` every few steps",
+    "native caches": (
+        "pad or resize the inputs to a few shapes, or set ONEDNN_PRIMITIVE_CACHE_CAPACITY=0 LRU_CACHE_CAPACITY=1"
+    ),
+    "native": "look for a native library's cache or unclosed handles; `memray run --native` shows who allocates",
+    "prefetch": "lower the DataLoader's prefetch_factor or num_workers",
+    "evaluation graph": "run it under `torch.no_grad()`",
+    "evaluation": "evaluate in smaller batches",
+    "long batch": "truncate or split the largest batches",
+    "weights too large": "load them {lower_precision}quantized, or spread them over several GPUs",
+    "state too large": (
+        "use an optimizer with less state (Adafactor, 8-bit Adam or SGD), train fewer weights (LoRA), "
+        "or shard the model (FSDP)"
+    ),
+    "update too large": "give the optimizer `fused=True` or `foreach=False`, so that it makes no copy of its state",
     "loader_workers": (
         "look for a cache in the dataset, keep its index in arrays (workers copy the Python objects they touch), "
         "or use fewer workers"
@@ -33,6 +62,7 @@ ADVICE = {
     "device_full": "use a smaller batch, activation checkpointing or lower precision, or shard the model",
     "spilled": "keep `--spill`; to do without it, shorten the longest batch or evaluate in smaller ones",
     "state spilled": "shard the model, or use an optimizer with less state; a smaller batch may not help",
+    "stateless too large": "train fewer weights (LoRA), or shard the model (FSDP)",
     "fragmentation": "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
     "neighbour": "move or limit the neighbour, or select it with [[job]] so that the daemon may stop it",
     "tight_fit": "{more_room}, or move the rule's threshold if this is as intended",

@@ -1,14 +1,13 @@
 """What a verdict says about going on from a checkpoint."""
 
 import ast
-import tokenize
 from pathlib import Path
 from typing import Any
 
+from devwatch.incidents import source
 from devwatch.incidents.entries import ExitEntry
 from devwatch.incidents.evidence import Evidence
 
-MAX_SCRIPT_BYTES = 1 << 20
 _FLAG = "give `exec --resume CHECKPOINT`"
 
 
@@ -47,11 +46,8 @@ def rewritten_loop(evidence: Evidence) -> str | None:
     """Read from the script as it is now, since a record stores no source."""
     name, _, number = str(_save_to_go_on_from(evidence).get("loop")).rpartition(":")
     try:
-        if not Path(name).is_file() or Path(name).stat().st_size > MAX_SCRIPT_BYTES:
-            return None
-        with tokenize.open(name) as script:
-            nodes = ast.walk(ast.parse(script.read()))
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        nodes = ast.walk(ast.parse(source.read(name)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     loop = next((node for node in nodes if isinstance(node, ast.For) and str(node.lineno) == number), None)
     if loop is None or "resumable(" in (iterable := ast.unparse(loop.iter)):

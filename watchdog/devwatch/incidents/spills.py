@@ -6,7 +6,7 @@ from typing import Any
 from devwatch.incidents.entries import EventEntry
 from devwatch.incidents.evidence import Evidence
 from devwatch.policy import spill
-from devwatch.text import format_bytes, format_seconds
+from devwatch.text import format_bytes, format_seconds, short_path
 
 _PLACES = {
     "forward": "in the forward pass of step {}",
@@ -75,7 +75,7 @@ def _place(first: Mapping[str, Any], totals: Mapping[str, Any]) -> str:
     phase = str(first.get("phase"))
     place = _PLACES.get(phase, "after the last step" if is_past_the_end else "in step {} or just before it")
     when = None if totals.get("all_steps") == 0 else place.format(first.get("step"))
-    line = f"at {first['line']}" if "line" in first else None
+    line = f"at {short_path(first['line'])}" if "line" in first else None
     return ", ".join(filter(None, [when, line, f"on {first.get('device')}"]))
 
 

@@ -1,9 +1,11 @@
 """Parses the memory error that ended a job. Unlike a sample, it has the figures at the moment of failure."""
 
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+MAX_LENGTH = 200
 _SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[KMGT]i?B)"
 _UNITS = "bKMGT"
 # These refine the kinds that the agent reports: device_oom, memory_error and dead_worker.
@@ -20,12 +22,16 @@ class MemoryFailure(NamedTuple):
     requested: int | None
     allocated: int | None
     cached: int | None
+    free: int | None
 
     @property
     def headline(self) -> str:
-        """The message's first line, or its last if a DataLoader re-raised a worker's error."""
+        """The message's first line, or its last if a DataLoader re-raised a worker's error. No advice of torch's."""
         lines = self.message.splitlines() or [""]
-        return lines[-1] if "in DataLoader worker" in lines[0] else lines[0]
+        line = lines[-1] if "in DataLoader worker" in lines[0] else lines[0]
+        return textwrap.shorten(
+            re.split(r"(?<=\.) GPU \d+ has a total", line)[0], MAX_LENGTH, placeholder=" ..."
+        )
 
     @property
     def can_spill(self) -> bool:
@@ -42,6 +48,7 @@ class MemoryFailure(NamedTuple):
             _size(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}", message),
             _size(rf"{_SIZE} is allocated by PyTorch", message),
             _size(rf"{_SIZE} is reserved by PyTorch but unallocated", message),
+            _size(rf"of which {_SIZE} is free", message),
         )
 
 

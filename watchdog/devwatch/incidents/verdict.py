@@ -2,12 +2,15 @@
 
 import shlex
 import signal
+import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from devwatch import limits
-from devwatch.incidents import phrases, resuming, spills
+from devwatch import layout, limits
+from devwatch.incidents import findings, phrases, resuming, source, spills
+from devwatch.incidents.advice import advise
 from devwatch.incidents.causes import Cause, Kind, allocator_figures, find_cause
 from devwatch.incidents.entries import ExitEntry, VerdictEntry
 from devwatch.incidents.evidence import Evidence
@@ -15,11 +18,10 @@ from devwatch.incidents.growth import Rise
 from devwatch.incidents.record import Record
 from devwatch.model import Reading
 from devwatch.policy import lifecycle
-from devwatch.text import format_bytes, format_seconds, signal_name
+from devwatch.text import format_bytes, format_seconds, plural, script_name, short_path, signal_name
 
-MAX_ERROR_LENGTH = 200
 _NOT_WORTH_TELLING = (lifecycle.STILL_RECENT, lifecycle.NOT_NEEDED, lifecycle.WORKERS_REPLACED)
-_BRIEF_FACTS = ("grew", "held by", "neighbour", "spilled", "workers", "tried", "checkpoint")
+_BRIEF_FACTS = ("line", "grew", "held by", "neighbour", "spilled", "workers", "tried", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,13 @@ class Verdict:
     facts: dict[str, str]  # by label, in the order in which they are shown
     evidence: Evidence
     cause: Cause
+    lines: list[str]  # to fix, each as `file:line`
 
-    def for_terminal(self) -> list[str]:
-        facts = self.facts | {"loop": resuming.rewritten_loop(self.evidence)}
-        return [
-            f"devwatch: {self.summary}",
-            *(f"  {label:<12}{text}" for label, text in facts.items() if text),
-        ]
+    def for_terminal(self, width: int | None = None) -> list[str]:
+        """Unlike the facts, it quotes the job's source."""
+        quoted = "\n".join(f"{short_path(line)}   {source.text_at(line)}".strip() for line in self.lines)
+        rows = self.facts | {"line": quoted, "loop": resuming.rewritten_loop(self.evidence) or ""}
+        return layout.table(self.summary, rows, width, unbroken=("line", "loop"))
 
     def in_one_line(self) -> str:
         labels = [label for label in _BRIEF_FACTS if label in self.facts]
@@ -49,22 +51,29 @@ def judge(record: Record, job: str | None = None, pool: str | None = None) -> Ve
     evidence = Evidence(record, job, pool)
     cause = find_cause(evidence)
     kind: Kind = "kernel_oom_kill" if evidence.was_oom_killed else cause.kind
+    lines = findings.lines_to_fix(evidence, cause)
     facts = {
-        "pool": evidence.reading and _pool(evidence, evidence.reading),
-        "error": evidence.failure and evidence.failure.headline[:MAX_ERROR_LENGTH],
-        "allocator": None if evidence.only_spilled else _allocator(evidence),
+        "line": ", ".join(map(short_path, lines)),
+        "failed": findings.failed_at(evidence, lines),
+        "error": evidence.failure and evidence.failure.headline,
+        "pool": evidence.reading and not evidence.only_collected and _pool(evidence, evidence.reading),
+        **findings.of_device(evidence, cause),
+        "allocator": None
+        if evidence.device_memory or evidence.only_spilled or evidence.only_collected
+        else _allocator(evidence),
         "neighbour": _neighbour(evidence, cause.rise) if cause.kind == "neighbour" else None,
         "grew": _growth(evidence, cause),
-        "held by": cause.suspect and cause.suspect.describe(),
+        "held by": findings.held_by(evidence, cause),
+        "largest": findings.largest(evidence, cause),
         **spills.facts(evidence),
         "workers": _worker_restarts(evidence),
         "tried": "; ".join(_attempts(evidence)),
         "checkpoint": _checkpoint(evidence),
         "resumed": resuming.resumed(evidence),
-        "next": _advice(evidence, cause),
+        "next": None if evidence.was_precaution else advise(evidence, cause),
     }
-    shown = {label: text for label, text in facts.items() if text}
-    return Verdict(kind, _summary(evidence, cause), shown, evidence, cause)
+    shown = {label: text for label, text in facts.items() if isinstance(text, str) and text}
+    return Verdict(kind, _summary(evidence, cause), shown, evidence, cause, lines)
 
 
 def _summary(evidence: Evidence, cause: Cause) -> str:
@@ -73,9 +82,14 @@ def _summary(evidence: Evidence, cause: Cause) -> str:
     elif evidence.reading:
         pool = phrases.pool_name(evidence.reading)
     else:
-        pool = "the GPU" if evidence.failure or evidence.only_spilled else "memory"
-    finding = phrases.FINDINGS[cause.kind].format(job=evidence.name, pool=pool)
-    if evidence.job is None and cause.kind == "neighbour":
+        pool = "the GPU" if evidence.failure or evidence.only_spilled or evidence.only_collected else "memory"
+    key = "carried graph" if cause.suspect and cause.suspect.carries_graph else cause.variant or cause.kind
+    finding = phrases.FINDINGS[key].format(job=_grower(evidence, cause), pool=pool)
+    if cause.kind == "spilled" and cause.variant:
+        finding += ". The rest was spilled into RAM"
+    if evidence.was_precaution and cause.kind != "neighbour":
+        finding = f"Room was getting short in {pool}, and devwatch only took precautions"
+    elif evidence.job is None and cause.kind == "neighbour":
         finding = f"Room was short in {pool}, and no job was shown to be the cause"
     elif evidence.was_oom_killed and cause.kind == "unknown":
         finding = "What filled it came too fast to be seen"
@@ -84,8 +98,23 @@ def _summary(evidence: Evidence, cause: Cause) -> str:
     return " ".join(f"{sentence}." for sentence in (_how_it_ended(evidence, pool), finding) if sentence)
 
 
+def _grower(evidence: Evidence, cause: Cause) -> str:
+    """The script that grew, where the job is named after the shell or launcher that started it."""
+    if evidence.name.endswith(".py") or not evidence.run_up:
+        return evidence.name
+    sizes = {pid: size for _, pid, size in evidence.held_in(evidence.run_up[-1])}
+    pid = (
+        evidence.largest_growth(cause.rise)[1] if cause.rise else max(sizes, key=sizes.__getitem__, default=0)
+    )
+    process = evidence.processes.get(pid or 0)
+    is_child = process and evidence.job and process.pid != evidence.job.pid
+    return script_name(process.command.split()) if process and is_child else evidence.name
+
+
 def _how_it_ended(evidence: Evidence, pool: str) -> str | None:
     name, end = evidence.name, evidence.end
+    if _finished_in_the_end(evidence):
+        return f"{name} finished, after {plural(len(evidence.record.events('job_restarting')), 'restart')}"
     if end is None:
         cut_short = f"The record stops while {name} was running, so devwatch died too"
         return cut_short if evidence.ends_abruptly else None
@@ -102,7 +131,19 @@ def _how_it_ended(evidence: Evidence, pool: str) -> str | None:
     return f"{name} exited with status {end.status}"
 
 
+def _finished_in_the_end(evidence: Evidence) -> bool:
+    last = evidence.record.all(ExitEntry)[-1] if evidence.was_restarted else None
+    return last is not None and last.status == 0 and not (last.stopped or last.interrupted)
+
+
 def _pool(evidence: Evidence, reading: Reading) -> str:
+    if (
+        evidence.failure and evidence.failure.free is not None and reading.is_device
+    ):  # no sample saw that moment
+        free, total = format_bytes(evidence.failure.free), format_bytes(reading.total or 0)
+        return f"{phrases.pool_owner(reading)}: {free} of {total} free"
+    if evidence.device_memory and evidence.only_spilled:
+        return f"{phrases.pool_owner(reading)}: {format_bytes(reading.total or 0)}"
     used, total = format_bytes(reading.used or 0), format_bytes(reading.total or 0)
     text = f"{phrases.pool_owner(reading)}: {used} of {total} used"
     if reading.kind != "job" and evidence.job_use is not None:
@@ -161,7 +202,11 @@ def _growth(evidence: Evidence, cause: Cause) -> str | None:
         count = sum(role == "worker" for role, _, _ in evidence.held_in(evidence.run_up[-1]))
         return f"{evidence.name}, by {amount}, mostly in its {count} loader workers (PID {pid} the most)"
     process = evidence.processes.get(pid or 0)
-    who = "the trainer" if role == "trainer" else f"`{process.command[:60]}`" if process else "a child"
+    who = f"`{textwrap.shorten(process.command, 60, placeholder=' ...')}`" if process else "a child"
+    if role == "trainer" and evidence.has_trained:
+        who = "the trainer"
+    elif evidence.job and pid == evidence.job.pid:
+        who = "its main process"
     return f"{evidence.name}, by {amount}, mostly in {who} (PID {pid})"
 
 
@@ -180,43 +225,50 @@ def _worker_restarts(evidence: Evidence) -> str | None:
 def _attempts(evidence: Evidence) -> Iterator[str]:
     """One phrase for each action and outcome, with a count if it was repeated."""
     counts, freed = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for action in evidence.finished_actions():
+    for action in filter(lambda action: _is_worth_telling(action, evidence), evidence.finished_actions()):
         name, outcome = str(action.get("signal") or action.get("action")), str(action.get("outcome"))
-        if outcome == "skipped" and evidence.was_stopped and name not in ("checkpoint", "restart_workers"):
-            continue  # skipped only because another action had ended the job
-        if action.get("detail") in (result.detail for result in _NOT_WORTH_TELLING):
-            continue
         if outcome != "done":
-            outcome = f"{outcome.replace('_', ' ')} ({str(action.get('detail', '')).partition(';')[0][:80]})"
-        if name not in ("log", "synchronize"):
-            counts[name, outcome] += 1
-            if isinstance(action.get("freed_bytes"), int):
-                freed[name, outcome] += action["freed_bytes"]
+            outcome = f"{outcome.replace('_', ' ')} ({_reason(action)})"
+        counts[name, outcome] += 1
+        if isinstance(action.get("freed_bytes"), int):
+            freed[name, outcome] += action["freed_bytes"]
     for (name, outcome), count in counts.items():
         result = f"freed {format_bytes(freed[name, outcome])}" if (name, outcome) in freed else outcome
         yield f"{name} {result}" + (f" ({count} times)" if count > 1 else "")
     if evidence.was_restarted:
-        last = evidence.record.all(ExitEntry)[-1]
-        yield "restarted" + ", and then it finished" * (last.status == 0 and not last.stopped)
+        yield "restarted" + ", and then it finished" * _finished_in_the_end(evidence)
+
+
+def _is_worth_telling(action: Mapping[str, Any], evidence: Evidence) -> bool:
+    name, outcome, detail = action.get("action"), action.get("outcome"), str(action.get("detail"))
+    if name in ("log", "synchronize") or detail in (result.detail for result in _NOT_WORTH_TELLING):
+        return False
+    if outcome == "done":
+        return True
+    if name == "checkpoint":  # `_checkpoint` tells of one that failed after the last good save
+        return not resuming.last_save(evidence)
+    if name == "empty_cache" and (evidence.was_stopped or detail.startswith("the job has no agent")):
+        return False
+    # Else it was skipped only because another action had ended the job.
+    return outcome != "skipped" or not evidence.was_stopped or name == "restart_workers"
+
+
+def _reason(action: Mapping[str, Any]) -> str:
+    return textwrap.shorten(str(action.get("detail", "")).partition(";")[0], 100, placeholder=" ...")
 
 
 def _checkpoint(evidence: Evidence) -> str | None:
     if not (save := resuming.last_save(evidence)):
-        return "none was saved" if evidence.tree and evidence.tree.agents else None
-    where = shlex.quote(str(save["path"])) if "path" in save else "saved by the script's own callback"
-    return f"step {save.get('step')}, {where}"
-
-
-def _advice(evidence: Evidence, cause: Cause) -> str:
-    key: str = cause.kind
-    if cause.kind == "leak" and cause.suspect is None:
-        key = "leak with no holder"
-    elif cause.kind == "unknown" and evidence.is_device_unread:
-        key = "unread device"
-    elif cause.kind == "unknown" and (evidence.was_oom_killed or evidence.failure):
-        key = "unseen jump" if evidence.was_oom_killed else "unexplained error"
-    elif cause.kind == "spilled":
-        key = spills.advice_after_success(evidence)
-    room = phrases.more_room(evidence.reading)
-    advice = phrases.ADVICE[key].format(holder=cause.suspect and cause.suspect.holder.name, more_room=room)
-    return "; ".join(filter(None, [advice, spills.advice(evidence), resuming.advice(evidence)]))
+        return (
+            "none was saved"
+            if evidence.has_trained and not (evidence.end and evidence.end.status == 0)
+            else None
+        )
+    where = shlex.quote(short_path(save["path"])) if "path" in save else "saved by the script's own callback"
+    saved_at = max(event.time for event in evidence.record.events("checkpoint_saved") if event.fields is save)
+    later = [e.fields for e in evidence.events if e.event == "action_finished" and e.time > saved_at]
+    failed = [
+        a for a in later if a.get("action") == "checkpoint" and a.get("outcome") in ("failed", "timed_out")
+    ]
+    setback = f"; there is no later one: {_reason(failed[-1])}" if failed and evidence.was_stopped else ""
+    return f"step {save.get('step')}, {where}{setback}"

@@ -33,7 +33,7 @@ Words = Annotated[str, Meta(max_length=4096)]
 
 
 class Hello(Struct):
-    role: Literal["agent", "exec", "client"]
+    role: Literal["agent", "exec", "client", "inspector"]
     dry_run: bool = False
     job_pid: Count = 0
 
@@ -46,6 +46,8 @@ class DeviceFigures(TypedDict, total=False):
     allocated: Count
     reserved: Count
     retries: Count | None
+    peak: Count  # the most that was reserved
+    errors: Count  # allocations that raised
 
 
 class State(Struct):
@@ -53,6 +55,7 @@ class State(Struct):
     steps: Count = 0
     state_bytes: Count | None = None
     devices: Annotated[list[DeviceFigures], Meta(max_length=256)] = []
+    has_progress_bar: bool = False
 
 
 class Answer(Struct):

@@ -8,7 +8,7 @@ import contextlib
 import os
 import reprlib
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from typing import Any
@@ -33,11 +33,9 @@ Processors = Sequence[Callable[[Any, str, Any], Any]]
 
 
 class EventLog:
-    def __init__(
-        self, config: Config, file_descriptor: int | None = None, unspoken: Collection[str] = ()
-    ) -> None:
-        """The events named in `unspoken` are left out of the console format."""
-        self.config = config
+    def __init__(self, config: Config, file_descriptor: int | None = None, *, calm: bool = False) -> None:
+        """If `calm`, the console shows no events: `exec` speaks in sentences instead."""
+        self.config, self._calm = config, calm
         self.listeners: list[Listener] = []  # they get events of every level, and must not block
         self._failed_listeners: list[Listener] = []
         self._processors: Processors = [
@@ -55,11 +53,18 @@ class EventLog:
         prefix = [_add_journal_priority] if to_journal else []
         formats: dict[str, Processors] = {
             "json": [*as_json, *prefix],
-            "console": [_dropping(unspoken), _humanise, header, console, *prefix],
+            "console": [self._drop_if_calm, _humanise, header, console, *prefix],
         }
         self._writers = [_output(STDERR, lambda: formats[self.config.log_format])]
         if file_descriptor is not None:
             self._writers.append(_output(file_descriptor, lambda: as_json))
+
+    @property
+    def is_calm(self) -> bool:
+        return self._calm and self.config.log_format == "console" and self.config.log_level != "debug"
+
+    def passes(self, level: str) -> bool:
+        return _SYSLOG_PRIORITY[level] <= _SYSLOG_PRIORITY[self.config.log_level]
 
     def emit(self, event: str, level: Level = "info", /, **fields: Any) -> None:
         """Never blocks and never raises."""
@@ -89,7 +94,12 @@ class EventLog:
         return entry
 
     def _filter_by_level(self, _logger: Any, level: str, entry: EventDict) -> EventDict:
-        if _SYSLOG_PRIORITY[level] > _SYSLOG_PRIORITY[self.config.log_level]:
+        if not self.passes(level):
+            raise DropEvent
+        return entry
+
+    def _drop_if_calm(self, _logger: Any, _level: str, entry: EventDict) -> EventDict:
+        if self.is_calm:
             raise DropEvent
         return entry
 
@@ -128,15 +138,6 @@ def _events_dropped(count: int) -> EventDict:
 
 def _drop_unknown_fields(_logger: Any, _level: str, entry: EventDict) -> EventDict:
     return {key: value for key, value in entry.items() if value is not None}
-
-
-def _dropping(names: Collection[str]) -> Callable[[Any, str, EventDict], EventDict]:
-    def drop(_logger: Any, _level: str, entry: EventDict) -> EventDict:
-        if entry["event"] in names:
-            raise DropEvent
-        return entry
-
-    return drop
 
 
 def _fields_as_text(_logger: Any, _level: str, entry: EventDict) -> EventDict:

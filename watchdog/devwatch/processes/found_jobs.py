@@ -15,11 +15,12 @@ from devwatch.ipc.identity import job_process_of
 from devwatch.ipc.peers import Peer, Report
 from devwatch.model import Emit
 from devwatch.processes.finding import LOOK_SECONDS, Finder
-from devwatch.processes.job import LiveJob, name_for
+from devwatch.processes.job import LiveJob
 from devwatch.processes.process import is_alive
 from devwatch.processes.registry import JobRegistry
 from devwatch.processes.tree import Tree
 from devwatch.sources.gpu import visibility
+from devwatch.text import script_name
 from devwatch.threads import off_loop
 
 # The share of one core that the scan may take. It binds only where there are thousands of processes.
@@ -54,6 +55,8 @@ class FoundJobs(JobRegistry):
     async def admit(self, peer: Peer) -> bool:
         if peer.hello.role == "client":
             await peer.channel.deliver("status", **self.status_for(peer.uid))
+            return False
+        if peer.hello.role == "inspector":  # only `exec` starts those
             return False
         if any(other.pid == peer.pid for other in self._peers) or not (process := job_process_of(peer)):
             return False
@@ -195,7 +198,7 @@ def _describe(tree: Tree) -> LiveJob:
         environ = tree.root.environ()
         fractions = limits.read_fractions(environ)
     return LiveJob(
-        name_for(tree.root.cmdline()),
+        script_name(tree.root.cmdline()),
         tree,
         may_signal=False,
         uid=tree.root.uids().real,

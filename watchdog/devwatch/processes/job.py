@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,6 +46,7 @@ class LiveJob:
         self.started = started_at(self.tree.root)
         self.id = f"{self.pid}@{self.tree.root.create_time():.2f}"
         self.agents: list[Peer] = []
+        self.inspectors: list[Peer] = []  # in Pythons that have no agent
         self.memory = TreeMemory()
         self.meter = Meter(self.tree, self.memory, is_trusted=self.is_trusted)
         self.sizes: dict[str, Mapping[int, int]] = {}  # of each process
@@ -130,9 +131,3 @@ class LiveJob:
                 answer = await self.wrapper.request(action, timeout, **options)
                 return answer if answer.outcome in ("done", "skipped") else None
         return None
-
-
-def name_for(argv: Sequence[str]) -> str:
-    """What a person would call a command: its script, else its program."""
-    script = next((word for word in argv if word.endswith((".py", ".sh"))), argv[0] if argv else "job")
-    return script.rpartition("/")[2][:64]

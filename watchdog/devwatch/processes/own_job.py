@@ -52,9 +52,10 @@ class OwnJob(JobRegistry):
     async def admit(self, peer: Peer) -> bool:
         await self._guarding.wait()  # the job starts first, and its agent may be quicker than we are
         await self._scan()
-        if self.job is None or peer.hello.role != "agent" or peer.pid not in self.job.tree.members:
+        job, role = self.job, peer.hello.role
+        if job is None or role not in ("agent", "inspector") or peer.pid not in job.tree.members:
             return False
-        self.job.agents.append(peer)
+        (job.agents if role == "agent" else job.inspectors).append(peer)
         return True
 
     def on_report(self, peer: Peer, report: Report) -> None:

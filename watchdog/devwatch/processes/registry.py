@@ -45,8 +45,9 @@ class JobRegistry(ABC):
 
     def on_disconnect(self, peer: Peer) -> None:
         for job in self.jobs.values():
-            if peer in job.agents:
-                job.agents.remove(peer)
+            for peers in (job.agents, job.inspectors):
+                if peer in peers:
+                    peers.remove(peer)
 
     def hurry(self, *, hurried: bool) -> None:
         """While a pool is falling, who is taking it must be known quickly."""

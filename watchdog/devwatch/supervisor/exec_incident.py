@@ -6,54 +6,72 @@ from pathlib import Path
 
 from anyio.abc import TaskGroup
 
+from devwatch import layout
 from devwatch.incidents.entries import VerdictEntry
-from devwatch.incidents.storage import CLOSE_SECONDS, RecordFile
+from devwatch.incidents.storage import RecordFile
+from devwatch.ipc.peers import Peer
+from devwatch.model import Event
+from devwatch.outputs.console import Console
 from devwatch.outputs.log import EventLog
+from devwatch.outputs.peaks import Peaks
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.recording import Recorder
-from devwatch.text import printable
+from devwatch.text import short_path
 from devwatch.threads import off_loop
-from devwatch.writer import STDERR, Writer, write_all
 
 
 class ExecIncident(Recorder):
     def __init__(self, tasks: TaskGroup, monitor: Monitor, log: EventLog, folder: Path | None) -> None:
         super().__init__(tasks, monitor, log, "exec")
         self.file = RecordFile(folder, self.history) if folder else None
-        self._is_healthy = True
+        self._is_healthy, self._ending = True, ""
+        self._console = Console(log, lambda: any(peer.state.has_progress_bar for peer in self._agents()))
+        self._peaks = Peaks()
+        monitor.observers.append(lambda: self._peaks.observe(monitor.sample, self._agents()))
+        log.listeners.append(self._hear_exit)
 
     async def conclude(self) -> None:
-        file = self.file
-        if self._is_healthy:
-            self.file = None
-            if file:
-                await off_loop(file.remove)
-            return
-        verdict = await self.judge()
-        lines = verdict.for_terminal() if verdict else []
+        lines = await (self._remove() if self._is_healthy else self._explain())
+        await off_loop(lambda: self._console.finish(lines))
+
+    def on_trouble(self, job: str | None, pool: str | None) -> None:
+        self._is_healthy = False
+
+    async def _remove(self) -> list[str]:
+        file, self.file = self.file, None
+        if file:
+            await off_loop(file.remove)
+        return self._last_line(self._ending) if self._log.passes("info") else []
+
+    async def _explain(self) -> list[str]:
+        verdict, width = await self.judge(), self._console.width
         if verdict:
             self.note("verdict", VerdictEntry(time.monotonic(), verdict.kind, verdict.summary))
-        self.file = None
+        file, self.file = self.file, None
         if file:
             file.rewrite()
             await off_loop(file.close)
         facts = {"verdict": verdict.kind, "summary": verdict.in_one_line()} if verdict else {}
         if file and file.problem is None:
             self._log.emit("incident_written", "warning", path=str(file.path.parent), **facts)
-            lines.append(f"  {'report':<12}devwatch report {shlex.quote(str(file.path.parent))}")
+            report = f"devwatch report {shlex.quote(short_path(file.path.parent))}"
         else:
             detail = file.problem if file else "there is no output folder"
             self._log.emit("incident_lost", "error", detail=detail, **facts)
-            lines.append(f"  {'report':<12}the record could not be written: {detail}")
-        if self._log.config.log_format == "console":
-            await off_loop(lambda: self._say(lines))
+            report = f"the record could not be written: {detail}"
+        if verdict and verdict.evidence.was_precaution:
+            return self._last_line(verdict.summary)
+        lines = await off_loop(lambda: verdict.for_terminal(width)) if verdict else []
+        return ["", *lines, *layout.row("report", report, None)]
 
-    def on_trouble(self, job: str | None, pool: str | None) -> None:
-        self._is_healthy = False
+    def _last_line(self, ending: str) -> list[str]:
+        return layout.wrapped(f"devwatch: {ending} {self._peaks.describe()}".strip(), self._console.width)
 
-    def _say(self, lines: list[str]) -> None:
-        """After the log's last line, and giving up on a full pipe."""
-        self._log.close()
-        writer = Writer[bytes](lambda text: write_all(STDERR, text), lambda _count: b"")
-        writer.put("".join(f"{printable(line)}\n" for line in ["", *lines]).encode())
-        writer.drain(CLOSE_SECONDS)
+    def _agents(self) -> list[Peer]:
+        return [peer for job in self._monitor.registry.jobs.values() for peer in job.agents]
+
+    def _hear_exit(self, event: Event) -> None:
+        if event.name == "job_exited":
+            code, signal = event.fields.get("code"), event.fields.get("signal")
+            how = f"died of {signal}" if signal else f"exited with status {code}" if code else "finished"
+            self._ending = f"{event.fields.get('job')} {how}."

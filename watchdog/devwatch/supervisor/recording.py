@@ -13,6 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from devwatch import __version__
+from devwatch.config import schema
 from devwatch.incidents import entries, record, redaction, signs, verdict
 from devwatch.incidents.entries import Entry, EventEntry, ExitEntry, Header, SampleEntry
 from devwatch.incidents.history import History
@@ -55,7 +56,7 @@ class Recorder(ABC):
         self._followed: dict[str, _Followed] = {}
         self._oom_kills, self._poll_due = OomKills(), 0.0
         self._subjects: dict[str, tuple[str | None, str]] = {}  # of each rule's last firing
-        self.tensor_snapshots = TensorSnapshots(tasks, monitor, self.note)
+        self.tensor_snapshots = TensorSnapshots(tasks, monitor, self.note, is_exec=command == "exec")
         monitor.observers.append(self._observe)
         log.listeners.append(self._hear)
 
@@ -129,23 +130,41 @@ class Recorder(ABC):
         self._oom_kills.poll(levels, now)
         self._followed = {key: followed for key, followed in self._followed.items() if key in jobs}
 
+    def _acts_on_job(self, name: object) -> bool:
+        actions = (
+            action for rule in self._monitor.config.rules if rule.name == name for action in rule.actions
+        )
+        return any(isinstance(action, schema.EmptyCache | schema.Checkpoint) for action in actions)
+
     def _hear(self, event: Event) -> None:
         if event.name == "sample":
             return
         job, fields = self._monitor.registry.job_with(event.fields.get("pid")), event.fields
+        if event.name == "tensor_snapshot" and job:
+            self.tensor_snapshots.keep(job.id, fields["pid"], str(fields.get("report")), after_error=True)
+            return
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
-        if event.name == "spill_totals":  # there may be one a step, and each replaces the last
+        if event.name in (
+            "spill_totals",
+            "memory_measured",
+        ):  # there may be one a step, and each replaces the last
             self.note((event.name, fields.get("pid")), entry)
             return
         self._write(self.history.add_event(entry))
-        if event.name == "spilled":
+        if event.name in ("spilled", "cycles_collected"):
             self.on_trouble(entry.job, None)
         if job and event.name in ("rule_fired", "job_error"):
             self._follow(job).processes.publish()
             self._follow(job).has_raised |= event.name == "job_error"
+        self._hear_rule(event, job)
+
+    def _hear_rule(self, event: Event, job: LiveJob | None) -> None:
+        fields = event.fields
         if event.name == "rule_fired" and "pool" in fields:
-            self._subjects[str(fields.get("rule"))] = entry.job, fields["pool"]
+            self._subjects[str(fields.get("rule"))] = job.id if job else None, fields["pool"]
+            if job and self._acts_on_job(fields.get("rule")):
+                self.tensor_snapshots.follow(job)
         elif event.name == "action_finished" and _is_intervention(event):
             if subject := self._subjects.get(str(fields.get("rule"))):
                 self.on_trouble(*subject)

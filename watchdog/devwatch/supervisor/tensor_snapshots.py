@@ -1,16 +1,20 @@
-"""When to ask a job's agents for a snapshot of their tensors: only after a save, so never in a healthy job."""
+"""Asks a job for snapshots of what it holds: only once a rule has saved or blamed it, so never in a healthy job."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Callable, Hashable
 
 import anyio
 import msgspec
+import psutil
 from anyio.abc import TaskGroup
 
 from devwatch.incidents.entries import Entry, TensorSnapshot, TensorSnapshotEntry
 from devwatch.ipc.peers import Peer
+from devwatch.policy import snapshots
 from devwatch.processes.job import LiveJob
+from devwatch.processes.process import handles, send_signal
 from devwatch.supervisor.monitor import Monitor
 
 GAPS = (0.1, 0.5, 5.0, 50.0)  # the job may have a second left, or a day
@@ -19,41 +23,82 @@ BEFORE_STOP_SECONDS = 1.0  # a job that has saved waits 3 s for its SIGTERM
 
 
 class TensorSnapshots:
-    def __init__(self, tasks: TaskGroup, monitor: Monitor, note: Callable[[Hashable, Entry], None]) -> None:
-        self._tasks, self._monitor, self._note = tasks, monitor, note
-        self._following: set[LiveJob] = set()
+    def __init__(
+        self, tasks: TaskGroup, monitor: Monitor, note: Callable[[Hashable, Entry], None], *, is_exec: bool
+    ) -> None:
+        self._tasks, self._monitor, self._note, self._is_exec = tasks, monitor, note, is_exec
+        self._room_at_last: dict[LiveJob, float] = {}  # for each job that is followed
+        self._asked: set[LiveJob] = set()
+        monitor.observers.append(self._observe)
+
+    def follow(self, job: LiveJob) -> None:
+        if job not in self._room_at_last and self._may_look(job):
+            self._room_at_last[job] = self._room(job)
+            self._tasks.start_soon(self._take_several, job)
 
     async def after_save(self, job: LiveJob, *, stopping: bool) -> None:
-        if not job.agents or job.dry_run or self._monitor.config.dry_run:
+        if not (job.agents and self._may_look(job)):
             return
         if stopping:
             with anyio.move_on_after(BEFORE_STOP_SECONDS):
                 await self._take(job, timeout=0)  # no safe point will come, so the listener takes it
-        elif job in self._following:
-            self._tasks.start_soon(self._take, job, SAFE_POINT_SECONDS)
+        elif job in self._room_at_last:
+            self._tasks.start_soon(self._take_if_calm, job)
         else:
-            self._following.add(job)
-            self._tasks.start_soon(self._take_several, job)
+            self.follow(job)
+
+    def keep(self, job_id: str, pid: int, report: str, *, after_error: bool = False) -> None:
+        with contextlib.suppress(ValueError, RecursionError):
+            census = msgspec.json.decode(report, type=TensorSnapshot)
+            entry = TensorSnapshotEntry(time.monotonic(), job_id, pid, census, after_error)
+            self._note(("census", job_id, pid, after_error), entry)
+
+    def _may_look(self, job: LiveJob) -> bool:
+        return not (job.dry_run or self._monitor.config.dry_run)
+
+    def _room(self, job: LiveJob) -> float:
+        sample = self._monitor.sample
+        return min((snapshots.ram_left(seen, sample) for seen in sample.jobs if seen.id == job.id), default=0)
+
+    def _observe(self) -> None:
+        for job, room_at_last in list(self._room_at_last.items()):
+            if job.id not in self._monitor.registry.jobs:
+                del self._room_at_last[job]
+            elif job not in self._asked and snapshots.is_due(self._room(job), room_at_last):
+                self._tasks.start_soon(self._take_if_calm, job)
 
     async def _take_several(self, job: LiveJob) -> None:
+        if self._is_exec and snapshots.is_affordable(self._room(job)):
+            _start_inspector(job)
         for gap in GAPS:
             await anyio.sleep(gap)
-            if not (job.state.writing or job.ending):
-                await self._take(job, SAFE_POINT_SECONDS)
-        self._following.remove(job)
+            await self._take_if_calm(job)
+
+    async def _take_if_calm(self, job: LiveJob) -> None:
+        is_busy = job.state.writing or job.ending or job in self._asked
+        if not is_busy and job in self._room_at_last and snapshots.is_affordable(room := self._room(job)):
+            self._asked.add(job)
+            self._room_at_last[job] = room
+            await self._take(job, SAFE_POINT_SECONDS)
+            self._asked.remove(job)
 
     async def _take(self, job: LiveJob, timeout: float) -> None:
         agents = [peer for peer in job.agents if peer.hello.role == "agent"]
         async with anyio.create_task_group() as tasks:
-            for peer in [peer for peer in agents if peer.steps] or agents:
+            for peer in [peer for peer in agents if peer.steps] or agents or job.inspectors:
                 tasks.start_soon(self._ask, job, peer, timeout)
 
     async def _ask(self, job: LiveJob, peer: Peer, timeout: float) -> None:
         result = await peer.request("census", timeout)
         if result.outcome == "done":
-            with contextlib.suppress(ValueError, RecursionError):
-                census = msgspec.json.decode(result.detail or "", type=TensorSnapshot)
-                self._note(
-                    ("census", job.id, peer.pid),
-                    TensorSnapshotEntry(time.monotonic(), job.id, peer.pid, census),
-                )
+            self.keep(job.id, peer.pid, result.detail or "")
+
+
+def _start_inspector(job: LiveJob) -> None:
+    """In the largest process, if it is a Python with no agent. Its sitecustomize waits for this signal."""
+    sizes = job.memory.by_process
+    largest = max(job.tree.members.values(), key=lambda process: sizes.get(process.pid, 0), default=None)
+    with contextlib.suppress(psutil.Error, PermissionError):
+        is_waiting = largest and not job.agents and handles(largest, signal.SIGCONT)
+        if largest and is_waiting and largest.status() != psutil.STATUS_STOPPED:
+            send_signal(largest, signal.SIGCONT)

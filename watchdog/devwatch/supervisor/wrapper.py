@@ -17,7 +17,7 @@ from devwatch.model import Event, Level
 from devwatch.outputs.log import EventLog
 from devwatch.policy import messages as m
 from devwatch.policy.lifecycle import JobState
-from devwatch.processes.job import LiveJob, name_for
+from devwatch.processes.job import LiveJob
 from devwatch.processes.own_job import OwnJob
 from devwatch.sources.gpu import visibility
 from devwatch.supervisor.core import Supervisor
@@ -26,7 +26,7 @@ from devwatch.supervisor.exec_incident import ExecIncident
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.other_nodes import OtherNodes
 from devwatch.supervisor.spill_grants import SpillGrants
-from devwatch.text import signal_name
+from devwatch.text import script_name, signal_name
 from devwatch.threads import off_loop
 
 PENDING_MESSAGES_SECONDS = 0.5
@@ -136,7 +136,7 @@ class Wrapper:
     async def _take_up(self, progress: m.Progress) -> LiveJob:
         launch = self._launch
         job = LiveJob(
-            name_for(launch.argv),
+            script_name(launch.argv),
             self._registry.tree_of(launch.process.pid),
             may_signal=True,
             uid=os.getuid(),

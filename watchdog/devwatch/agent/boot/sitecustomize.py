@@ -1,4 +1,4 @@
-"""Starts the agent in a job under `devwatch exec`, once the job imports torch, or when it runs short of memory.
+"""Starts the agent in a job under `devwatch exec`, once the job imports torch.
 
 Every Python that the job starts runs this file, whatever its version, so the syntax is Python 2's too.
 """
@@ -24,21 +24,25 @@ class _DevwatchFinder:
 def _attach():
     import devwatch
 
+    if _signal.getsignal(_signal.SIGCONT) is _start_inspector:
+        import contextlib
+
+        with contextlib.suppress(ValueError):  # not the main thread
+            _signal.signal(_signal.SIGCONT, _signal.SIG_DFL)
     devwatch.attach()
 
 
-def _attach_when_asked():
-    """SIGURG does nothing by default, and hardly any program uses it. `signal` itself is slow to import."""
-    import _signal
-    import _thread
+def _inspect():
+    from devwatch.agent.inspection import inspector
 
-    def attach_once(number, _frame):
-        _signal.signal(number, _signal.SIG_DFL)
-        _thread.start_new_thread(_attach, ())  # this thread may be in the middle of an import
+    inspector.start()
 
-    if _signal.getsignal(_signal.SIGURG) == _signal.SIG_DFL:
-        _signal.signal(_signal.SIGURG, attach_once)
-        _signal.siginterrupt(_signal.SIGURG, False)
+
+def _start_inspector(number, _frame):
+    """`exec` sends SIGCONT to a Python without torch that is short of memory. Any program can bear that signal."""
+    _signal.signal(number, _signal.SIG_DFL)
+    if "torch" not in sys.modules:
+        _thread.start_new_thread(_inspect, ())  # this thread may be in the middle of an import
 
 
 def _run_hidden_sitecustomize():
@@ -56,9 +60,14 @@ def _run_hidden_sitecustomize():
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if sys.version_info >= (3, 10):
+        import _signal  # `signal` is slow to import
+        import _thread
+
         sys.meta_path.insert(0, _DevwatchFinder())
         from devwatch.agent.import_watch import when_imported
 
         when_imported("torch", _attach)
-        _attach_when_asked()
+        if _signal.getsignal(_signal.SIGCONT) == _signal.SIG_DFL:
+            _signal.signal(_signal.SIGCONT, _start_inspector)
+            _signal.siginterrupt(_signal.SIGCONT, False)
     _run_hidden_sitecustomize()

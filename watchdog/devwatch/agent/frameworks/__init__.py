@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from types import FrameType
 
@@ -18,6 +19,7 @@ __all__ = [
     "UNINTERRUPTIBLE",
     "Framework",
     "frameworks_in",
+    "has_progress_bar",
     "install",
     "is_evaluating",
     "wrap_batch_size_finders",
@@ -43,6 +45,11 @@ def frameworks_in(frames: Iterable[FrameType]) -> list[Framework]:
         for frame in frames
         if (adapter := _BY_ENTRY_POINT.get((module_of(frame), frame.f_code.co_name)))
     ]
+
+
+def has_progress_bar() -> bool:
+    """Trainer and Lightning draw theirs with tqdm too."""
+    return bool(getattr(getattr(sys.modules.get("tqdm.std"), "tqdm", None), "_instances", None))
 
 
 def is_evaluating(frames: Iterable[FrameType]) -> bool:

@@ -39,6 +39,8 @@ def measure(shape: list[int] | None) -> dict[str, Any]:
     return {
         "total_bytes": total,
         "outside_bytes": max(0, total - free - figures["reserved"]),
+        "allocated_bytes": figures["allocated"],
+        "reserved_bytes": figures["reserved"],
         "weights_bytes": size(tensors),
         "all_weights_bytes": size(tensors, anywhere=True),
         "gradients_bytes": size(weight.grad for weight in weights),
@@ -63,9 +65,15 @@ def _state_of(optimizer: Any) -> list[Any]:
 def _state_copies(optimizer: Any) -> int:
     """How many tensors the first step makes for each weight. For an optimizer that is not torch's, 0."""
     settings = optimizer.defaults
-    copies = {"Adagrad": 1, "RMSprop": 1} | dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta"), 2)
+    copies = {"Adagrad": 1, "RMSprop": 1} | dict.fromkeys(
+        ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta"), 2
+    )
     extra = sum(bool(settings.get(name)) for name in ("momentum", "amsgrad", "centered"))
-    return copies.get(type(optimizer).__name__, 0) + extra if type(optimizer).__module__.startswith("torch.") else 0
+    return (
+        copies.get(type(optimizer).__name__, 0) + extra
+        if type(optimizer).__module__.startswith("torch.")
+        else 0
+    )
 
 
 def _updates_all_at_once(optimizer: Any) -> bool:

@@ -18,7 +18,9 @@ from devwatch.model import Emit
 def inspect(error: BaseException, emit: Emit, *, on_device: bool) -> None:
     """Each part is sent when it is ready: there may be no memory left for the next."""
     lines = dict(traceback.walk_tb(error.__traceback__))
-    while lines and (caller := next(iter(lines)).f_back):  # a library caught it below these, and raised another
+    while lines and (
+        caller := next(iter(lines)).f_back
+    ):  # a library caught it below these, and raised another
         lines = {caller: caller.f_lineno} | lines
     frames, has_torch = list(lines), hasattr(sys.modules.get("torch"), "Tensor")
     place: dict[str, Any] = {"line": whereabouts.users_line(frames, lines), "step": steps.number}
@@ -33,7 +35,11 @@ def inspect(error: BaseException, emit: Emit, *, on_device: bool) -> None:
             emit("memory_measured", "debug", **device_memory.measure(shape))
     with contextlib.suppress(Exception):
         state = device_memory.training_tensors() if has_torch and on_device else ()
-        emit("tensor_snapshot", "debug", report=tensor_snapshot.take_after_error(lines, state, of_device=on_device))
+        emit(
+            "tensor_snapshot",
+            "debug",
+            report=tensor_snapshot.take_after_error(lines, state, of_device=on_device),
+        )
     if on_device and not heap.shares_pages():
         with contextlib.suppress(Exception):
             before, suspects = sum(devices.allocated().values()), garbage.find_cycles(generations=3)

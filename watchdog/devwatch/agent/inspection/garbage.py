@@ -44,7 +44,9 @@ def describe(cycles: Counter[Cycle]) -> dict[str, Any]:
     """An event's fields, for the commonest kind. A single object is probably still in use."""
     for (kind, through, holds), count in cycles.most_common(1):
         if count > 1:
-            holder = f"`{kind.__name__}` objects refer to themselves through `{through}`, and so keep `{holds}`"
+            holder = (
+                f"`{kind.__name__}` objects refer to themselves through `{through}`, and so keep `{holds}`"
+            )
             return {"holder": holder, "line": _line_that_sets(kind, through)}
     return {}
 

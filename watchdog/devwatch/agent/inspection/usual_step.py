@@ -50,7 +50,11 @@ class UsualStep:
             if steps.thread == threading.get_ident() and starts_training_pass(module):
                 self._forward.switch(on=False)
                 batch = next(tensor for tensor in tensors_in(inputs) if tensor.dim())
-                alike = [(tensor is not batch, found) for tensor, found in _variables() if tensor.shape == batch.shape]
+                alike = [
+                    (tensor is not batch, found)
+                    for tensor, found in _variables()
+                    if tensor.shape == batch.shape
+                ]
                 self._variable = min(alike, key=lambda pair: pair[0])[1] if alike else None
                 self.base_bytes = max(devices.allocated().values())
                 weights = (weight for optimizer in steps.optimizers() for weight in parameters_of(optimizer))
@@ -68,7 +72,9 @@ def _variables() -> Iterator[tuple[Any, Variable]]:
     stepping = steps.callers()
     for frame in reversed([frame for frame in stack() if frame.f_code in stepping]):
         for name, value in variables_of(frame).items():
-            yield from ((tensor, (frame.f_code, name, place)) for place, tensor in enumerate(tensors_in(value)))
+            yield from (
+                (tensor, (frame.f_code, name, place)) for place, tensor in enumerate(tensors_in(value))
+            )
 
 
 usual_step = UsualStep()

@@ -49,7 +49,11 @@ class Usage:
         if not self.has_spilled:
             self.has_spilled = True
             step = steps.number if frames is None or self._is_evaluation else steps.number + 1
-            where = {"device": f"cuda:{pools[0].device}", "phase": phase, "line": whereabouts.users_line(frames or [])}
+            where = {
+                "device": f"cuda:{pools[0].device}",
+                "phase": phase,
+                "line": whereabouts.users_line(frames or []),
+            }
             self._emit("spilled", "warning", bytes=self._most_bytes, step=step, **where)
         self._has_news = True
 
@@ -92,7 +96,10 @@ class Usage:
         if self._peak_bytes > self._measured_peak or steps.taken == 2:  # the first is not compared with
             self._measured_peak = self._peak_bytes
             with contextlib.suppress(Exception):  # the spill matters more than its explanation
-                fields = device_memory.measure(None if self._is_evaluation else usual_step.shape_in(stack()))
+                shape = usual_step.shape_in(stack()) or (
+                    usual_step.shape if self.steps_in_a_row > 1 else None
+                )
+                fields = device_memory.measure(None if self._is_evaluation else shape)
                 self._emit("memory_measured", "debug", peak_bytes=self._peak_bytes, **fields)
 
     def _count_step(self) -> None:

@@ -29,12 +29,8 @@ from devwatch.model import Result
 from devwatch.sources import kernel_files
 
 TIME_LIMIT_SECONDS, LAST_TIME_LIMIT_SECONDS = 0.5, 3.0
-MOST_HOLDERS, MOST_FRAMES, MOST_SHAPES, MOST_CHARACTERS = (
-    4,
-    12,
-    3,
-    4000,
-)  # the last is what an answer may hold
+MOST_HOLDERS, MOST_FRAMES, MOST_SHAPES = 4, 12, 3
+MOST_CHARACTERS = 4000  # that an answer may hold
 _PACKAGE = __name__.partition(".")[0] + "."
 _CACHE = {
     "what": "a cache of this function's results",
@@ -105,6 +101,12 @@ class TensorSnapshot:
         )
         return round(sum(gain for gain in gains if gain > 0))
 
+    def _repeats(self, addition: additions.Addition) -> bool:
+        """Whether it may run again: not in a loop that is over, such as one that built the model."""
+        return not addition.loop or any(
+            addition.file == f and line in addition.loop for f, line in self._running
+        )
+
     def _describe(self, holder: Holder, tally: Tally, before: Tally | None) -> dict[str, Any]:
         found, known = additions.find(holder, self._files), known_holder(*holder)
         return {
@@ -112,7 +114,7 @@ class TensorSnapshot:
             **tally.describe(),
             "before": before and before.totals(),
             "lines": [f"{addition.file}:{addition.line}" for addition in found],
-            "in_loop": any(a.file == file and line in a.loop for a in found for file, line in self._running),
+            "collects": any(addition.collects and self._repeats(addition) for addition in found),
             "graph_passes": tally.longest.passes,
             "graph_steps": round(tally.longest.share * steps.taken),
             **({"what": known.what, "fix": known.fix} if known else {}),

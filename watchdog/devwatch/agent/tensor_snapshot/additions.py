@@ -13,18 +13,8 @@ from devwatch.agent.frameworks.known_holders import known_holder
 from devwatch.agent.tensor_snapshot.walk import Holder
 
 MOST_LINES, MOST_FILE_BYTES = 3, 256 << 10
-_ADDERS = {
-    "add",
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "put",
-    "put_nowait",
-    "setdefault",
-    "update",
-    "write",
-}
+_ADDERS = {"add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update", "write"}
+_JOINERS = {"append", "cat", "concat", "concatenate", "hstack", "vstack"}
 _FUNCTIONS, _LOOPS = (ast.FunctionDef, ast.AsyncFunctionDef), (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -36,6 +26,7 @@ class Addition(NamedTuple):
     scope: str
     loop: range  # the lines of the outermost loop around it, in its function
     is_cache: bool = False  # a decorator
+    collects: bool = True  # unlike `x = f(x)`, which can only lengthen a graph
 
 
 def find(holder: Holder, files: Sequence[str]) -> list[Addition]:
@@ -87,23 +78,24 @@ def _search(parent: ast.AST, file: str, function: str, loop: range) -> Iterator[
         if isinstance(node, ast.Call):
             yield Addition(file, node.lineno, f"{_name(node.func)}()", frozenset(), scope, loop)
         if isinstance(node, (ast.stmt, ast.Call)) and (loop or function not in ("", "__init__")):
-            for target in _targets(node):
-                yield Addition(file, node.lineno, _name(target), frozenset(_keys(target)), scope, loop)
+            for target, collects in _targets(node):
+                keys = frozenset(_keys(target))
+                yield Addition(file, node.lineno, _name(target), keys, scope, loop, collects=collects)
         lines = range(node.lineno, (node.end_lineno or 0) + 1) if isinstance(node, _LOOPS) else range(0)
         yield from _search(node, file, function, loop or lines)
 
 
-def _targets(node: ast.AST) -> Iterator[ast.expr]:
+def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ADDERS:
-        yield node.func.value
+        yield node.func.value, True
     elif isinstance(node, ast.AugAssign):
-        yield node.target
+        yield node.target, isinstance(node.value, (ast.List, ast.ListComp))
     elif isinstance(node, ast.Assign):
         read = {_name(part) for part in ast.walk(node.value) if isinstance(part, (ast.Name, ast.Attribute))}
         for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
             is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
             if is_new_entry or _name(target) in read:  # as in `total = total + loss`
-                yield target
+                yield target, is_new_entry or bool(read & _JOINERS)
 
 
 def _through_arguments(tree: ast.AST, found: Iterable[Addition]) -> Iterator[Addition]:

@@ -1,0 +1,21 @@
+"""In a Python job without an agent: answers requests for snapshots, and does nothing else."""
+
+from __future__ import annotations
+
+import os
+
+from devwatch import protocol
+from devwatch.agent import tensor_snapshot
+from devwatch.agent.link import Link
+from devwatch.agent.requests import Request
+
+
+def start() -> None:
+    def answer(message: protocol.Message) -> None:
+        if message["action"] == "census":
+            Request(link, message).answer(tensor_snapshot.take(give_way=bool))
+
+    if address := os.environ.get(protocol.EXEC_VARIABLE):
+        link = Link([address], {"role": "inspector"}, answer, lambda: None)
+        os.register_at_fork(after_in_child=link.abandon_after_fork)
+        link.start()

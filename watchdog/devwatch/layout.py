@@ -1,0 +1,48 @@
+"""Lays out what devwatch says on a terminal. A job's text stays text."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Collection, Mapping
+
+from devwatch.text import printable
+
+LABEL_WIDTH, NARROWEST, WIDEST = 14, 40, 120
+
+
+def terminal_width(descriptor: int) -> int | None:
+    """None for a file or a pipe, where a long line is easier to search."""
+    try:
+        return os.get_terminal_size(descriptor).columns or None
+    except OSError:
+        return None
+
+
+def wrapped(text: str, width: int | None, label: str = "") -> list[str]:
+    """Paths and flags stay whole, so that they can be copied."""
+    if width is None:
+        return [label + printable(text)]
+    return textwrap.wrap(
+        printable(text),
+        min(max(width, NARROWEST), WIDEST),
+        initial_indent=label,
+        subsequent_indent=" " * (len(label) or 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def row(label: str, text: str, width: int | None) -> list[str]:
+    return wrapped(text, width, f"  {label}".ljust(LABEL_WIDTH))
+
+
+def table(
+    headline: str, rows: Mapping[str, str], width: int | None, unbroken: Collection[str] = ()
+) -> list[str]:
+    """The rows in `unbroken` hold code, and may have several lines."""
+    lines = wrapped(f"devwatch: {headline}", width)
+    for label, text in rows.items():
+        for number, piece in enumerate(filter(None, text.split("\n") if label in unbroken else [text])):
+            lines += row("" if number else label, piece, None if label in unbroken else width)
+    return lines

@@ -1,0 +1,18 @@
+"""When to take another snapshot of a job that is in trouble, so that the last has the figures at the end."""
+
+from devwatch.model import Job, Sample
+
+LEAST_ROOM = 24 << 20  # a snapshot takes some RAM itself, and must not be what ends the job
+
+
+def ram_left(job: Job, sample: Sample) -> float:
+    pools = (r for r in sample.readings if r.pool in job.use and r.kind in ("host", "cgroup", "job"))
+    return min((r.free + r.reclaimable for r in pools if r.free is not None), default=float("inf"))
+
+
+def is_affordable(room: float) -> bool:
+    return room >= LEAST_ROOM
+
+
+def is_due(room: float, room_at_last: float) -> bool:
+    return is_affordable(room) and room < room_at_last * 2 / 3
