@@ -67,7 +67,9 @@ class ProcessSnapshot:
                 process.role = "trainer"
             elif is_loader and process.pid in below:
                 process.role = "worker"
-            self._processes.pop(process.pid, None)
+            known = self._processes.pop(process.pid, None)
+            if known and known.role == "worker" and known.command == process.command:
+                process.role = "worker"  # also once its trainer has died
             self._processes[process.pid] = process
         self._processes = dict(list(self._processes.items())[-2 * MOST_PROCESSES :])
         self._due = time.monotonic() + UPDATE_SECONDS
