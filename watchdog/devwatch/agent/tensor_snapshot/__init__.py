@@ -22,7 +22,7 @@ from devwatch.agent import whereabouts
 from devwatch.agent.frameworks.known_holders import known_holder
 from devwatch.agent.loaders import passes
 from devwatch.agent.steps import steps
-from devwatch.agent.tensor_snapshot import additions
+from devwatch.agent.tensor_snapshot import additions, graphs
 from devwatch.agent.tensor_snapshot.tally import Tallies, Tally
 from devwatch.agent.tensor_snapshot.walk import Holder, Walk
 from devwatch.model import Result
@@ -174,6 +174,8 @@ def _model_call(frames: list[FrameType], lines: Mapping[FrameType, int]) -> tupl
 
 
 def _growth(tally: Tally, before: Tally | None, first: TensorSnapshot | None) -> float:
+    if tally.longest.nodes >= graphs.MOST_NODES:  # its growth can no longer be counted
+        return tally.weight
     if before is None:
         return 0 if first else tally.weight
     return tally.weight - before.weight

@@ -95,7 +95,7 @@ def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
         for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
             is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
             if is_new_entry or _name(target) in read:  # as in `total = total + loss`
-                yield target, is_new_entry or bool(read & _JOINERS)
+                yield target, is_new_entry or _name(getattr(node.value, "func", node)) in _JOINERS
 
 
 def _through_arguments(tree: ast.AST, found: Iterable[Addition]) -> Iterator[Addition]:
