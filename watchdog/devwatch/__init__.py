@@ -40,6 +40,15 @@ _HOMES = {
 }
 
 
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext devwatch` calls this."""
+    import_module("devwatch.notebook.guard").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    import_module("devwatch.notebook.guard").unload(shell)
+
+
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'devwatch' has no attribute {name!r}")
