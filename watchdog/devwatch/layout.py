@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from devwatch.text import printable
 
@@ -46,3 +46,21 @@ def table(
         for number, piece in enumerate(filter(None, text.split("\n") if label in unbroken else [text])):
             lines += row("" if number else label, piece, None if label in unbroken else width)
     return lines
+
+
+def columns(rows: Sequence[Sequence[str]], width: int | None, right: Collection[int] = ()) -> Iterator[str]:
+    """Aligned. Where a row is too wide, its last column goes below it."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for *first, last in cells:
+        start = "".join(
+            (cell.rjust if place in right else cell.ljust)(widths[place]) + "  "
+            for place, cell in enumerate(first)
+        )
+        if width is None or len(start + last) <= width:
+            yield (start + last).rstrip()
+        elif len(start) <= width / 2:
+            yield from wrapped(last, width, start)
+        else:
+            yield from wrapped(start.rstrip(), width)
+            yield from wrapped(last, width, "    ")

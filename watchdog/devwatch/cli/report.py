@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from devwatch import layout
 from devwatch.config import options
 from devwatch.errors import UserError
 from devwatch.incidents import record, report
@@ -17,7 +18,8 @@ def main(arguments: Namespace) -> int:
     path = record.find(Path(directory))
     incident = record.load(path)
     with record.refusing_bad_values(path):
-        content = report.as_text(incident) if arguments.text else report.as_page(incident)
+        width = None if arguments.output not in (None, "-") else layout.terminal_width(1)
+        content = report.as_text(incident, width) if arguments.text else report.as_page(incident)
     if arguments.output == "-" or (arguments.text and not arguments.output):
         print(content)
         return 0

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from devwatch import limits
+from devwatch import layout, limits
 from devwatch.errors import UserError
 from devwatch.ipc.client import ask_daemon
 from devwatch.outputs.views import job_label, job_state, reading_view, user_name
 from devwatch.sources.kernel_files import ROOT
 from devwatch.sources.survey import read_every_pool
-from devwatch.text import format_bytes, printable
+from devwatch.text import format_bytes
 
 _WITHOUT_DAEMON = {"jobs": [], "other_jobs": 0, "rules": []}
 
@@ -34,33 +34,39 @@ def main(arguments: Namespace) -> int:
 
 
 def _as_text(status: dict[str, Any]) -> str:
-    lines = [f"{'source':<10}{'total':>11}{'free':>11}{'usable':>11}  pool"]
-    for reading in status["readings"]:
-        sizes = "".join(f"{_size(reading[key]):>11}" for key in ("total", "free", "usable"))
-        note = f" ({reading['reason']})" if "reason" in reading else ""
-        lines.append(f"{reading['source']:<10}{sizes}  {reading['pool']}{note}")
+    width = layout.terminal_width(1)
+    lines = [*layout.columns([*_pools(status["readings"])], width, right=(1, 2, 3))]
     if status["daemon"]:
-        lines += ["", *_jobs(status["jobs"], status["other_jobs"]), "", *_rules(status["rules"])]
-    return "\n".join(map(printable, lines))
+        lines += ["", *layout.columns([*_jobs(status["jobs"])], width, right=(1,))]
+        if (others := status["other_jobs"]) or not status["jobs"]:
+            lines.append(f"({others} not shown)" if others else "(none)")
+        lines += ["", *layout.columns([*_rules(status["rules"])], width)]
+    return "\n".join(lines)
 
 
-def _jobs(jobs: list[dict[str, Any]], others: int) -> Iterator[str]:
-    yield f"{'job':<24} {'PID':>7}  {'user':<10} {'state':<9}  memory"
+def _pools(readings: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    yield "source", "total", "free", "usable", "pool"
+    for reading in readings:
+        note = f" ({reading['reason']})" if "reason" in reading else ""
+        sizes = (_size(reading[key]) for key in ("total", "free", "usable"))
+        yield reading["source"], *sizes, reading["pool"] + note
+
+
+def _jobs(jobs: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    yield "job", "PID", "user", "state", "memory"
     for job in jobs:
         use = ", ".join(f"{source} {_size(amount)}" for source, amount in job["use"].items() if amount != 0)
-        yield f"{job_label(job):<24} {job['pid']:>7}  {user_name(job['uid']):<10} {job_state(job):<9}  {use}"
-    if others or not jobs:
-        yield f"({others} not shown)" if others else "(none)"
+        yield job_label(job), str(job["pid"]), user_name(job["uid"]), job_state(job), use
 
 
-def _rules(rules: list[dict[str, Any]]) -> Iterator[str]:
-    """A line for each rule and state."""
+def _rules(rules: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    """A row for each rule and state."""
     sources: dict[tuple[str, str], dict[str, None]] = {}
     for rule in rules:
         sources.setdefault((rule["rule"], rule["state"]), {})[rule["source"]] = None
-    yield f"{'rule':<40} {'state':<8} on"
+    yield "rule", "state", "on"
     for (name, state), watched in sources.items():
-        yield f"{name:<40} {state:<8} {', '.join(watched)}"
+        yield name, state, ", ".join(watched)
 
 
 def _size(amount: int | None) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from devwatch import layout
 from devwatch.config import tables
 from devwatch.config.schema import Config
 from devwatch.config.writing import as_toml
@@ -21,7 +22,7 @@ from devwatch.text import format_bytes, format_seconds, is_size, printable
 
 MAX_EVENTS, TEXT_PLOT_WIDTH = 200, 60
 _BARS = " ▁▂▃▄▅▆▇█"
-_HIDDEN_EVENTS = ("action_started", "rule_cleared")
+_HIDDEN_EVENTS = ("action_started", "rule_cleared", "error_located", "memory_measured", "garbage_measured")
 _HIDDEN_FIELDS = ("job", "pool", "total")
 
 
@@ -44,6 +45,8 @@ def as_page(record: Record) -> str:
     return environment.get_template("report.html.jinja").render(
         verdict=verdict,
         notices=list(_notices(record)),
+        parts=verdict.evidence.device_memory.parts() if verdict.evidence.device_memory else [],
+        format_bytes=format_bytes,
         plots=Plots(verdict.evidence, config),
         frame=charts,
         tables=_tables(verdict),
@@ -51,13 +54,14 @@ def as_page(record: Record) -> str:
     )
 
 
-def as_text(record: Record) -> str:
+def as_text(record: Record, width: int | None = None) -> str:
     verdict = judge(record)
-    lines = [*verdict.for_terminal(), "", *_notices(record), *_text_plot(verdict.evidence)]
+    notices = (line for notice in _notices(record) for line in layout.wrapped(notice, width))
+    columns = min(TEXT_PLOT_WIDTH, max(width or layout.WIDEST, layout.NARROWEST) - len("  ||"))
+    lines = [*verdict.for_terminal(width), "", *notices, *_text_plot(verdict.evidence, columns)]
     for table in _tables(verdict):
-        rows = [tuple(map(printable, row)) for row in (table.columns, *table.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", table.title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+        rows = layout.columns([table.columns, *table.rows], width and width - 2)
+        lines += ["", table.title, *(f"  {row}" for row in rows)]
     return "\n".join(map(printable, lines))
 
 
@@ -79,7 +83,7 @@ def _last_config(record: Record) -> Config | None:
     return None
 
 
-def _text_plot(evidence: Evidence) -> Iterator[str]:
+def _text_plot(evidence: Evidence, columns: int) -> Iterator[str]:
     points = [
         (s.time, used) for s in evidence.record.samples if (used := evidence.pool_use_in(s)) is not None
     ]
@@ -87,9 +91,9 @@ def _text_plot(evidence: Evidence) -> Iterator[str]:
         start, length = points[0][0], points[-1][0] - points[0][0]
         peaks: dict[int, int] = {}
         for moment, used in points:
-            column = round((moment - start) / length * (TEXT_PLOT_WIDTH - 1))
+            column = round((moment - start) / length * (columns - 1))
             peaks[column] = max(used, peaks.get(column, 0))
-        for column in range(1, TEXT_PLOT_WIDTH):
+        for column in range(1, columns):
             peaks.setdefault(column, peaks[column - 1])
         bars = "".join(_BARS[max(0, min(8, round(8 * peaks[column] / total)))] for column in sorted(peaks))
         yield from ("", f"Use of {evidence.reading.source}, out of {format_bytes(total)}", f"  |{bars}|")
@@ -101,7 +105,7 @@ def _tables(verdict: Verdict) -> list[Table]:
     holders = [
         (
             f"{holder.name} ({holder.scope})",
-            f"{holder.dtype} {holder.shape} on {holder.device}",
+            "Python objects" if holder.dtype == "object" else f"{holder.dtype} {holder.shape} on {holder.device}",
             f"{holder.before.count:,}, {format_bytes(holder.before.size)}" if holder.before else "",
             f"{holder.now.count:,}, {format_bytes(holder.now.size)}",
             f"{holder.now.graphs:,}",
@@ -111,7 +115,7 @@ def _tables(verdict: Verdict) -> list[Table]:
     stack = [tuple(frame.rpartition(" in ")[::2]) for frame in (census.stack if census else ())]
     found = [
         Table(
-            "Live tensors", ("holder", "mostly", "first snapshot", "last snapshot", "with a graph"), holders
+            "What the job holds", ("holder", "mostly", "first snapshot", "last snapshot", "with a graph"), holders
         ),
         Table("Python stack at the last snapshot", ("where", "function"), stack),
         Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(evidence))),

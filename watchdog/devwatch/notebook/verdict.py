@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+from devwatch import layout
 from devwatch.incidents import phrases
 from devwatch.model import Reading
 from devwatch.notebook.variables import OUT, TRACEBACK, Variables
-from devwatch.text import format_bytes, printable
+from devwatch.text import format_bytes
 
 MOST_VARIABLES, LEAST_SIZE, LONGEST_LINE = 5, 1 << 20, 80
 
@@ -115,9 +116,5 @@ def _use(reading: Reading) -> str:
 
 
 def _table(headline: str, rows: Mapping[str, list[str]]) -> str:
-    lines = [
-        f"  {'' if index else label:9}{text}"
-        for label, texts in rows.items()
-        for index, text in enumerate(texts)
-    ]
-    return "\n".join(map(printable, [f"devwatch: {headline}", *lines]))
+    texts = {label: "\n".join(lines) for label, lines in rows.items()}
+    return "\n".join(layout.table(headline, texts, None, unbroken=texts))

@@ -17,6 +17,7 @@ View = Mapping[str, Any]
 
 FIXED_LINES = 9  # titles, gaps, and the counts of what is left out
 TREND_FRAMES = 60
+NARROW = 72  # columns, below which the less telling ones are left out
 TREND_SPAN = 1 / 50  # a trend's height covers at least this share of the pool, so noise looks flat
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
 
@@ -60,8 +61,9 @@ class Top:
         )
 
     def _pools(self, readings: Sequence[View], alerts: Sequence[View], rows: int, width: int) -> Group:
-        spare = max(width - 52, 6)
-        bar, trend = spare - min(spare // 2, TREND_FRAMES), min(spare // 2, TREND_FRAMES)
+        spare = max(width - (36 if width < NARROW else 52), 3)
+        trend = 0 if width < NARROW else min(spare // 2, TREND_FRAMES)
+        bar = spare - trend
         table = _table(
             Column("POOL", width=9),
             Column("USED", width=bar),
@@ -94,7 +96,7 @@ class Top:
             )
         if len(shown) < len(readings):
             notes.append(_plain(f"and {len(readings) - len(shown)} pools with more room", "dim"))
-        return Group(table, *notes)
+        return Group(_without(table, "TOTAL", "TREND") if width < NARROW else table, *notes)
 
     def _trend(self, pool: str, total: int, width: int) -> str:
         values, heights = list(self._history.get(pool, ()))[-width:], self._glyphs.heights
@@ -115,7 +117,7 @@ def _jobs(status: View, rows: int, width: int) -> Group:
     jobs, notes = status["jobs"][:rows], []
     others_width = max(width - 80, 0) * 2 // 3 + 19
     table = _table(
-        Column("JOB", width=max(width - others_width - 39, 8)),
+        Column("JOB", width=max(width - (29 if width < NARROW else others_width + 39), 8)),
         Column("PID", width=7, justify="right"),
         Column("USER", width=8),
         Column("STATE", width=9),
@@ -138,7 +140,12 @@ def _jobs(status: View, rows: int, width: int) -> Group:
         notes.append(_plain(f"and {unshown} other {'job' if unshown == 1 else 'jobs'}", "dim"))
     elif not jobs:
         notes.append(_plain("none", "dim"))
-    return Group(table, *notes)
+    return Group(_without(table, "USER", "OTHER POOLS") if width < NARROW else table, *notes)
+
+
+def _without(table: Table, *titles: str) -> Table:
+    table.columns = [column for column in table.columns if column.header not in titles]
+    return table
 
 
 def _fit(uses: Sequence[str], width: int) -> str:
