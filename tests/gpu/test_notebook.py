@@ -42,7 +42,9 @@ def test_what_still_holds_the_gpu_is_named_and_the_advice_frees_it(gpu, start, t
 
     assert verdict_after("{1: take(100)}.values()", "take(1000)").advice == "%reset -f out"
 
-    model = "model = torch.nn.Linear(4096, 4096, device='cuda'); optimizer = torch.optim.SGD(model.parameters())"
+    model = (
+        "model = torch.nn.Linear(4096, 4096, device='cuda'); optimizer = torch.optim.SGD(model.parameters())"
+    )
     assert verdict_after(model, "take(1000)").advice == "del model, optimizer"
 
     graphs = """

@@ -57,7 +57,9 @@ def resident_mib(kernel):
 def test_a_leak_is_interrupted_explained_and_cured_by_the_advice(kernel):
     kernel.quietly("older = chunk(70)")
     kernel.quietly("renamed = older; del older")
-    outcome = kernel.run("rows = []\nfor _ in range(200):\n    rows.append(b'x' * (2 << 20)); time.sleep(0.002)")
+    outcome = kernel.run(
+        "rows = []\nfor _ in range(200):\n    rows.append(b'x' * (2 << 20)); time.sleep(0.002)"
+    )
     assert outcome.error == "KeyboardInterrupt"
     assert outcome.stderr.startswith(INTERRUPTED)
     assert "In[5], line 3: rows.append(" in outcome.stderr
@@ -75,7 +77,9 @@ def test_a_leak_is_interrupted_explained_and_cured_by_the_advice(kernel):
     # A cell that just fits is left alone, however fast it climbs and however often.
     kernel.quietly("del renamed")
     room = int(195 - resident_mib(kernel))
-    kernel.quietly(f"for _ in range(2):\n    fits = []\n    for _ in range({room // 4}): fits.append(chunk(4))\ndel fits")
+    kernel.quietly(
+        f"for _ in range(2):\n    fits = []\n    for _ in range({room // 4}): fits.append(chunk(4))\ndel fits"
+    )
 
     # Whatever else keeps the memory is in the advice.
     kernel.quietly("class Trainer: pass\ntrainer = Trainer(); trainer.history = []; alias = [[trainer]]")
@@ -105,7 +109,9 @@ def test_cells_that_catch_await_or_wait_are_interrupted_too(kernel, tmp_path):
         return outcome
 
     for handler in ("except Exception", "except KeyboardInterrupt", "except"):
-        interrupted(f"for _ in range(200):\n    try:\n        kept.append(chunk())\n    {handler}:\n        pass")
+        interrupted(
+            f"for _ in range(200):\n    try:\n        kept.append(chunk())\n    {handler}:\n        pass"
+        )
     assert kernel.value("sys.gettrace()") is None
     tidy = "try:\n    leak(kept)\nexcept KeyboardInterrupt:\n    time.sleep(0.3); print('saved')"
     assert interrupted(tidy, None).stdout == "saved\n"
@@ -129,7 +135,9 @@ def test_cells_that_catch_await_or_wait_are_interrupted_too(kernel, tmp_path):
     request = kernel.send(
         "threading.Timer(0.1, lambda: kept.append(chunk(200))).start(); os.system('read line < gate')"
     )
-    while "cannot be interrupted" not in kernel.client.get_iopub_msg(timeout=PATIENCE)["content"].get("text", ""):
+    while "cannot be interrupted" not in kernel.client.get_iopub_msg(timeout=PATIENCE)["content"].get(
+        "text", ""
+    ):
         pass
     (tmp_path / "gate").write_text("go\n")
     assert kernel.collect(request).error == "KeyboardInterrupt"
@@ -148,7 +156,9 @@ def test_a_shared_pool_interrupts_only_the_cell_that_fills_it(start, tmp_path):
             %load_ext devwatch
         """)
     neighbour.quietly("large = chunk(140)")
-    working = neighbour.send("open('began', 'w')\nwhile not os.path.exists('over'): batch = chunk(2); time.sleep(0.02)")
+    working = neighbour.send(
+        "open('began', 'w')\nwhile not os.path.exists('over'): batch = chunk(2); time.sleep(0.02)"
+    )
     wait_until((tmp_path / "began").exists)
     outcome = leaker.run("kept = []; leak(kept)")
     assert outcome.error == "KeyboardInterrupt"
@@ -167,7 +177,11 @@ def test_loading_unloading_and_the_magic(kernel):
 
     kernel.quietly("%load_ext devwatch\n%reload_ext devwatch")
     assert kernel.run("leak([])").stderr.count(INTERRUPTED) == 1
-    for wrong, complaint in {"limit 8": "without a unit", "limit 0GiB": "more than 0", "": "limit off"}.items():
+    for wrong, complaint in {
+        "limit 8": "without a unit",
+        "limit 0GiB": "more than 0",
+        "": "limit off",
+    }.items():
         assert complaint in kernel.run(f"%devwatch {wrong}").stderr
     kernel.quietly("%devwatch limit off\nlen([chunk() for _ in range(100)])")
     assert kernel.run("%devwatch limit 120MiB\nleak([])").error == "KeyboardInterrupt"
@@ -183,7 +197,10 @@ def test_loading_unloading_and_the_magic(kernel):
     assert kernel.run("%devwatch free").error == "UsageError"
     kernel.quietly("kept = []; os.environ['DEVWATCH_LIMIT'] = 'lots'")
     assert "DEVWATCH_LIMIT: cannot read 'lots'" in kernel.run("%load_ext devwatch").stderr
-    assert kernel.run("os.environ['DEVWATCH_LIMIT'] = '120M'\n%load_ext devwatch\nleak([])").error == "KeyboardInterrupt"
+    assert (
+        kernel.run("os.environ['DEVWATCH_LIMIT'] = '120M'\n%load_ext devwatch\nleak([])").error
+        == "KeyboardInterrupt"
+    )
 
 
 def test_in_a_terminal(tmp_path, bystander):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from devwatch.text import printable
 
@@ -17,6 +18,14 @@ def terminal_width(descriptor: int) -> int | None:
         return os.get_terminal_size(descriptor).columns or None
     except OSError:
         return None
+
+
+def short_path(path: object) -> str:
+    """From the working directory, if it lies below that."""
+    try:
+        return str(Path(str(path)).relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
 
 
 def wrapped(text: str, width: int | None, label: str = "") -> list[str]:

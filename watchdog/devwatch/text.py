@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 
 _SIZES = frozenset(
     {"total", "free", "used", "usable", "limit", "bytes", "reclaimable", "allocated", "reserved"}
@@ -33,14 +32,6 @@ def format_seconds(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def short_path(path: object) -> str:
-    """From the working directory, if it lies below that."""
-    try:
-        return str(Path(str(path)).relative_to(Path.cwd()))
-    except (ValueError, OSError):
-        return str(path)
 
 
 def script_name(argv: Sequence[str]) -> str:

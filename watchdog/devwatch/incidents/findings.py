@@ -5,7 +5,8 @@ from typing import Any
 from devwatch.incidents import holders
 from devwatch.incidents.causes import Cause
 from devwatch.incidents.evidence import Evidence
-from devwatch.text import format_bytes, plural, short_path
+from devwatch.layout import short_path
+from devwatch.text import format_bytes, plural
 
 _PHASES = {
     "loading": "while loading",

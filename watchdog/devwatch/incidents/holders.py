@@ -9,6 +9,7 @@ from devwatch.text import format_bytes, plural
 MIN_GROWTH_SHARE = 1 / 4
 MIN_BYTES, MIN_GRAPHS, MIN_NODES = 1 << 20, 3, 32
 CARRIED_STEPS, CARRIED_PASSES = 8, 32  # a graph that reaches back so far is being carried along
+ENDLESS_NODES = 20_000  # where the agent stops counting
 MOST_LARGEST = 3
 _ZERO = Totals(0, 0, 0, 0)
 
@@ -142,7 +143,7 @@ def _carries_graph(holder: Holder) -> bool:
 
 def _keeps_graph(holder: Holder, grown: Totals, *, is_single: bool) -> bool:
     """Every loss has a long graph, so with a single snapshot only their number or their age shows a leak."""
-    if holder.graph_steps >= CARRIED_STEPS and holder.lines:
+    if holder.graph_steps >= CARRIED_STEPS and (holder.lines or holder.now.nodes >= ENDLESS_NODES):
         return True
     if is_single:
         return grown.graphs >= MIN_NODES

@@ -105,7 +105,9 @@ def _tables(verdict: Verdict) -> list[Table]:
     holders = [
         (
             f"{holder.name} ({holder.scope})",
-            "Python objects" if holder.dtype == "object" else f"{holder.dtype} {holder.shape} on {holder.device}",
+            "Python objects"
+            if holder.dtype == "object"
+            else f"{holder.dtype} {holder.shape} on {holder.device}",
             f"{holder.before.count:,}, {format_bytes(holder.before.size)}" if holder.before else "",
             f"{holder.now.count:,}, {format_bytes(holder.now.size)}",
             f"{holder.now.graphs:,}",
@@ -115,7 +117,9 @@ def _tables(verdict: Verdict) -> list[Table]:
     stack = [tuple(frame.rpartition(" in ")[::2]) for frame in (census.stack if census else ())]
     found = [
         Table(
-            "What the job holds", ("holder", "mostly", "first snapshot", "last snapshot", "with a graph"), holders
+            "What the job holds",
+            ("holder", "mostly", "first snapshot", "last snapshot", "with a graph"),
+            holders,
         ),
         Table("Python stack at the last snapshot", ("where", "function"), stack),
         Table("Processes", ("PID", "parent", "role", "peak RAM", "command"), list(_processes(evidence))),

@@ -5,8 +5,9 @@ from typing import Any
 
 from devwatch.incidents.entries import EventEntry
 from devwatch.incidents.evidence import Evidence
+from devwatch.layout import short_path
 from devwatch.policy import spill
-from devwatch.text import format_bytes, format_seconds, short_path
+from devwatch.text import format_bytes, format_seconds
 
 _PLACES = {
     "forward": "in the forward pass of step {}",

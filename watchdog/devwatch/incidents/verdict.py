@@ -16,9 +16,10 @@ from devwatch.incidents.entries import ExitEntry, VerdictEntry
 from devwatch.incidents.evidence import Evidence
 from devwatch.incidents.growth import Rise
 from devwatch.incidents.record import Record
+from devwatch.layout import short_path
 from devwatch.model import Reading
 from devwatch.policy import lifecycle
-from devwatch.text import format_bytes, format_seconds, plural, script_name, short_path, signal_name
+from devwatch.text import format_bytes, format_seconds, plural, script_name, signal_name
 
 _NOT_WORTH_TELLING = (lifecycle.STILL_RECENT, lifecycle.NOT_NEEDED, lifecycle.WORKERS_REPLACED)
 _BRIEF_FACTS = ("line", "grew", "held by", "neighbour", "spilled", "workers", "tried", "checkpoint")

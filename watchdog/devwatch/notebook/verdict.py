@@ -58,7 +58,7 @@ def on_interruption(
     is_limit = seen.reading.kind == "job"
     more_room = "raise `%devwatch limit`" if is_limit else phrases.more_room(seen.reading)
     return _table(
-        f"this cell was interrupted, because it was filling {phrases.pool_name(seen.reading)}. Your variables are kept.",
+        f"this cell was interrupted before it filled {phrases.pool_name(seen.reading)}. Your variables are kept.",
         {
             "pool": [_use(seen.reading)],
             "line": [seen.line] if seen.line else [],
@@ -87,12 +87,12 @@ def on_gpu_error(line: str | None, allocated: int, now: Variables, to_drop: list
 
 
 def _largest(now: Variables, grown: Counter[str], traceback_name: str) -> list[str]:
-    rows = []
+    rows, titles = [], {TRACEBACK: traceback_name, OUT: "Out and _, the results of cells"}
     # What grew most is listed, however many are larger.
     names = dict.fromkeys(name for name, _ in (*now.sizes.most_common(MOST_VARIABLES), *grown.most_common(1)))
     for name in names:
         size, (part, part_size) = now.sizes[name], now.largest_part[name]
-        row = f"{format_bytes(size)} in {({TRACEBACK: traceback_name, OUT: 'Out and _, the results of cells'}).get(name, f'`{name}`')}"
+        row = f"{format_bytes(size)} in {titles.get(name, f'`{name}`')}"
         if part != name and part_size > size / 2:
             row += f", mostly `{part}`"
         if grown[name] >= max(LEAST_SIZE, size / 10):

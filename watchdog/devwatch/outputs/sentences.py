@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from devwatch.layout import short_path
 from devwatch.model import Event
-from devwatch.text import format_bytes, is_size, plural, short_path
+from devwatch.text import format_bytes, is_size, plural
 
 REPEAT_SECONDS = 600.0  # a routine sentence is not said again sooner
 LEAST_FREED = 64 << 20  # a smaller release is not worth a line

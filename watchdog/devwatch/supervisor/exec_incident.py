@@ -10,13 +10,13 @@ from devwatch import layout
 from devwatch.incidents.entries import VerdictEntry
 from devwatch.incidents.storage import RecordFile
 from devwatch.ipc.peers import Peer
+from devwatch.layout import short_path
 from devwatch.model import Event
 from devwatch.outputs.console import Console
 from devwatch.outputs.log import EventLog
 from devwatch.outputs.peaks import Peaks
 from devwatch.supervisor.monitor import Monitor
 from devwatch.supervisor.recording import Recorder
-from devwatch.text import short_path
 from devwatch.threads import off_loop
 
 

@@ -44,8 +44,8 @@ def find(holder: Holder, files: Sequence[str]) -> list[Addition]:
         ]
         if wanted == {names[-1]}:  # a bare variable: its own function knows it best
             found = [addition for addition in found if addition.scope == holder.scope] or found
-        if found:
-            return list({a[:2]: a for a in found}.values()) if len(found) <= MOST_LINES else []
+        if by_line := {(addition.file, addition.line): addition for addition in found}:
+            return list(by_line.values()) if len(by_line) <= MOST_LINES else []
     return []
 
 
@@ -91,7 +91,8 @@ def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
     elif isinstance(node, ast.AugAssign):
         yield node.target, isinstance(node.value, (ast.List, ast.ListComp))
     elif isinstance(node, ast.Assign):
-        read = {_name(part) for part in ast.walk(node.value) if isinstance(part, (ast.Name, ast.Attribute))}
+        called = [part.func for part in ast.walk(node.value) if isinstance(part, ast.Call)]
+        read = {_name(part) for part in ast.walk(node.value) if part not in called}
         for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
             is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
             if is_new_entry or _name(target) in read:  # as in `total = total + loss`
