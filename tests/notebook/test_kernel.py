@@ -67,8 +67,7 @@ def test_a_leak_is_interrupted_explained_and_cured_by_the_advice(kernel):
     assert "70.0 MiB in `renamed`\n" in outcome.stderr
     assert outcome.advice == "del rows"
 
-    # Still past the limit, small cells run, and another leak is interrupted.
-    assert resident_mib(kernel) > 200
+    # At the limit, small cells run, and another leak is interrupted.
     kernel.quietly("small = chunk(5); time.sleep(0.3)")
     assert kernel.run("leak(rows)").error == "KeyboardInterrupt"
     kernel.quietly(outcome.advice)

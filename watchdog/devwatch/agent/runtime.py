@@ -53,10 +53,10 @@ def _is_save_wanted() -> bool:
     return _agent is not None and _agent.checkpointer.is_wanted()
 
 
-def _take_snapshot(_request: Request) -> Result:
+def _take_snapshot(request: Request) -> Result:
     from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
-    return tensor_snapshot.take(give_way=_is_save_wanted)
+    return tensor_snapshot.take(give_way=_is_save_wanted, hurry=not request.timeout)
 
 
 # A new kind of request is one line here. `checkpoint` and `restart_workers` wait for other moments.

@@ -188,7 +188,8 @@ def _prefetch(evidence: Evidence) -> Variant | None:
 def _refined_in_ram(evidence: Evidence, cause: Cause) -> Cause:
     if cause.suspect or cause.kind == "unknown" or not evidence.tensor_snapshots:
         return cause
-    census = max((entry.census for entry in evidence.tensor_snapshots), key=holders.process_growth)
+    censuses = [entry.census for entry in evidence.tensor_snapshots]
+    census = max(censuses, key=lambda c: (c.held_more is not None, holders.process_growth(c)))
     grown = holders.process_growth(census)
     is_native = census.held_more is not None and census.held_more < grown * holders.MIN_GROWTH_SHARE
     if _prefetch(evidence):

@@ -210,9 +210,10 @@ class Evidence:
 
     @cached_property
     def tensor_snapshots(self) -> list[TensorSnapshotEntry]:
-        """The last tensor snapshot of each process."""
+        """The last tensor snapshots of each process, newest first. One that was cut short displaces no whole one."""
         own = (entry for entry in self.record.all(TensorSnapshotEntry) if entry.job == self.job_id)
-        return list({(entry.pid, entry.after_error): entry for entry in own}.values())
+        last = {(entry.pid, entry.after_error, entry.census.complete): entry for entry in own}
+        return sorted(last.values(), key=lambda entry: -entry.time)
 
     @cached_property
     def snapshot_at_error(self) -> TensorSnapshot | None:

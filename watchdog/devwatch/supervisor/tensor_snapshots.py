@@ -51,7 +51,7 @@ class TensorSnapshots:
         with contextlib.suppress(ValueError, RecursionError):
             census = msgspec.json.decode(report, type=TensorSnapshot)
             entry = TensorSnapshotEntry(time.monotonic(), job_id, pid, census, after_error)
-            self._note(("census", job_id, pid, after_error), entry)
+            self._note(("census", job_id, pid, after_error, census.complete), entry)
 
     def _may_look(self, job: LiveJob) -> bool:
         return not (job.dry_run or self._monitor.config.dry_run)

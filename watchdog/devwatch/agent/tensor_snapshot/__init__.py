@@ -28,7 +28,7 @@ from devwatch.agent.tensor_snapshot.walk import Holder, Walk
 from devwatch.model import Result
 from devwatch.sources import kernel_files
 
-TIME_LIMIT_SECONDS, LAST_TIME_LIMIT_SECONDS = 0.5, 3.0
+TIME_LIMIT_SECONDS, HURRIED_SECONDS = 2.0, 0.5
 MOST_HOLDERS, MOST_FRAMES, MOST_SHAPES = 4, 12, 3
 MOST_CHARACTERS = 4000  # that an answer may hold
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -126,10 +126,10 @@ _first: TensorSnapshot | None = None
 _shapes: dict[str, list[list[int]]] = {}  # of the model's input, by the line that calls it
 
 
-def take(give_way: Callable[[], bool]) -> Result:
+def take(give_way: Callable[[], bool], *, hurry: bool = False) -> Result:
     """Answers with the report as JSON. It stops as soon as `give_way` says that a save is wanted."""
     global _first
-    snapshot = None if give_way() else TensorSnapshot(give_way)
+    snapshot = None if give_way() else TensorSnapshot(give_way, HURRIED_SECONDS if hurry else TIME_LIMIT_SECONDS)
     if snapshot is None or give_way():
         return Result("skipped", "a save comes first")
     if _first and snapshot.step and not _first.step:  # what was loaded before training is no leak of it
@@ -140,7 +140,7 @@ def take(give_way: Callable[[], bool]) -> Result:
 
 def take_after_error(unwound: Mapping[FrameType, int], state: Iterable[Any], *, of_device: bool) -> str:
     """Weights and optimizer state are told apart, so they are left out."""
-    snapshot = TensorSnapshot(bool, LAST_TIME_LIMIT_SECONDS, unwound, state)
+    snapshot = TensorSnapshot(bool, TIME_LIMIT_SECONDS, unwound, state)
     return _as_json(snapshot, snapshot.report(_first, of_device=of_device))
 
 
