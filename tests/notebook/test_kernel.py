@@ -161,7 +161,7 @@ def test_a_shared_pool_interrupts_only_the_cell_that_fills_it(start, tmp_path):
     wait_until((tmp_path / "began").exists)
     outcome = leaker.run("kept = []; leak(kept)")
     assert outcome.error == "KeyboardInterrupt"
-    assert "filling the host's RAM" in outcome.stderr
+    assert "before it filled the host's RAM" in outcome.stderr
     assert resident_mib(leaker) < resident_mib(neighbour)
     assert 340 < leaker.value("used() >> 20") < 400
     (tmp_path / "over").touch()
@@ -187,7 +187,7 @@ def test_loading_unloading_and_the_magic(kernel):
 
     # Between cells nothing is interrupted, and what grew then is not held against the next.
     kernel.quietly("kept = []; threading.Timer(0.3, lambda: kept.append(chunk(150))).start()")
-    wait_until(lambda: resident_mib(kernel) > 190)
+    wait_until(lambda: resident_mib(kernel) > 170)
     kernel.quietly("time.sleep(0.3)")
 
     kernel.quietly("%unload_ext devwatch\nkept.append(chunk(100)); time.sleep(0.3)")

@@ -53,10 +53,10 @@ def _is_save_wanted() -> bool:
     return _agent is not None and _agent.checkpointer.is_wanted()
 
 
-def _take_snapshot(request: Request) -> Result:
+def _take_snapshot(*, hurry: bool) -> Result:
     from devwatch.agent import tensor_snapshot  # a healthy job never loads it
 
-    return tensor_snapshot.take(give_way=_is_save_wanted, hurry=not request.timeout)
+    return tensor_snapshot.take(give_way=_is_save_wanted, hurry=hurry)
 
 
 # A new kind of request is one line here. `checkpoint` and `restart_workers` wait for other moments.
@@ -66,7 +66,10 @@ WORK = {
         lambda request: caches.empty_cache(request.memory, hurry=_is_save_wanted()),
         lambda request: caches.empty_cache_while_idle(request.memory),
     ),
-    "census": Work(_take_snapshot, _take_snapshot),
+    "census": Work(
+        lambda request: _take_snapshot(hurry=not request.timeout),
+        lambda _: _take_snapshot(hurry=bool(steps.taken)),  # meanwhile the listener hears no request to save
+    ),
 }
 
 

@@ -226,6 +226,16 @@ def _within_one_step(evidence: Evidence) -> Rise | None:
     return rise if rise.shape == "jump" and 0 not in counts and len(counts) < 3 else None
 
 
+def _refills_what_was_freed(evidence: Evidence, rise: Rise) -> bool:
+    """Whether a climb was under way, and only devwatch's release of caches makes its end look like a jump."""
+    releases = [e for e in evidence.events if e.fields.get("freed_bytes", 0) >= rise.amount / 2]
+    if not releases or not rise.start[0] - signs.LAST_SECONDS <= releases[-1].time <= rise.peak[0]:
+        return False
+    before = [point for point in evidence.series(evidence.job_use_in) if point[0] <= releases[-1].time]
+    until_peak = before[: before.index(max(before, key=lambda point: point[1])) + 1] if before else []
+    return len(until_peak) > 1 and growth.rise_of(until_peak).shape == "climb"
+
+
 def _own_growth(evidence: Evidence) -> Cause:
     if (rise := evidence.rise(evidence.job_use_in)) is None:
         return Cause("unknown")
@@ -238,6 +248,7 @@ def _own_growth(evidence: Evidence) -> Cause:
     is_slow_jump = rise.shape == "jump" and kept_stepping and rise.seconds > growth.MIN_CLIMB_SECONDS * 3
     points = evidence.series(evidence.job_use_in)
     is_late_climb = is_slow_jump and not growth.is_one_stair(points, rise)
+    is_late_climb |= rise.shape == "jump" and not on_device and _refills_what_was_freed(evidence, rise)
     if is_late_climb or (suspect and suspect.grew_over_steps and rise.shape != "climb"):
         rise = growth.climb_of(points)
     if rise.shape == "steady":

@@ -208,7 +208,7 @@ def _growth(evidence: Evidence, cause: Cause) -> str | None:
         who = "the trainer"
     elif evidence.job and pid == evidence.job.pid:
         who = "its main process"
-    return f"{evidence.name}, by {amount}, mostly in {who} (PID {pid})"
+    return f"{_grower(evidence, cause)}, by {amount}, mostly in {who} (PID {pid})"
 
 
 def _worker_restarts(evidence: Evidence) -> str | None:

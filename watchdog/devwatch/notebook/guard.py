@@ -31,6 +31,7 @@ class Guard:
         self._cell: Cell | None = None
         self._before, self._held_before = Variables(shell, None, on_gpu=False), self._memory.held() or 0
         self._earlier_error = 0  # an id: a reference would keep its memory
+        self._was_short = False
         self._hooks = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
 
     def install(self) -> None:
@@ -107,6 +108,9 @@ class Guard:
             sys, "last_value", None
         )  # unlike the cell's result, this has what %%capture swallowed
         error = None if id(error) == self._earlier_error else error
+        if self._was_short:  # so that the user's `del` gives the memory back, and not just to malloc
+            heap.release(generation=None)
+        self._was_short |= cell.interruption is not None
         if cell.interruption:
             print(self._explain_interruption(cell.interruption, error), file=sys.stderr)
         elif error and (cause := memory_cause(error)) and cause[0] == "device_oom":

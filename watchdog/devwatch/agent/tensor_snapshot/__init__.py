@@ -29,6 +29,7 @@ from devwatch.model import Result
 from devwatch.sources import kernel_files
 
 TIME_LIMIT_SECONDS, HURRIED_SECONDS = 2.0, 0.5
+READING_SECONDS = 0.3  # of the user's source, which may be hundreds of files
 MOST_HOLDERS, MOST_FRAMES, MOST_SHAPES = 4, 12, 3
 MOST_CHARACTERS = 4000  # that an answer may hold
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -65,7 +66,9 @@ class TensorSnapshot:
             self.script_searched = walk.search_script([frame for frames in threads for frame in frames])
             self._in_script = set(tallies.by_holder)
             self.complete = self.script_searched and walk.search_libraries()
-        self.tallies, self._files = tallies.by_holder, walk.users_files
+        self.tallies, self._give_way = tallies.by_holder, give_way
+        running = {frame.f_code.co_filename for frame in lines}
+        self._files = sorted(set(walk.users_files), key=lambda file: (file not in running, file))
 
     def report(self, first: TensorSnapshot | None, *, of_device: bool = False) -> dict[str, Any]:
         """The holders that grew most since `first`. With no first, or of a device, the largest."""
@@ -75,13 +78,14 @@ class TensorSnapshot:
             if not of_device or tally.describe()["device"] != "cpu"
         ]
         rows.sort(key=lambda row: -row[1].weight if of_device else -_growth(row[1], row[2], first))
+        deadline = time.monotonic() + READING_SECONDS
         return {
             "step": self.step,
             "resident": self.resident,
             "complete": self.complete,
             "since": first
             and {"step": first.step, "resident": first.resident, "seconds": round(self.time - first.time, 3)},
-            "holders": [self._describe(*row) for row in rows[:MOST_HOLDERS]],
+            "holders": [self._describe(*row, deadline) for row in rows[:MOST_HOLDERS]],
             "stack": self.stack,
             "held_more": self._held_more_than(first) if first else None,
         }
@@ -107,8 +111,11 @@ class TensorSnapshot:
             addition.file == f and line in addition.loop for f, line in self._running
         )
 
-    def _describe(self, holder: Holder, tally: Tally, before: Tally | None) -> dict[str, Any]:
-        found, known = additions.find(holder, self._files), known_holder(*holder)
+    def _describe(
+        self, holder: Holder, tally: Tally, before: Tally | None, deadline: float
+    ) -> dict[str, Any]:
+        found = additions.find(holder, self._files, lambda: self._give_way() or time.monotonic() >= deadline)
+        known = known_holder(*holder)
         return {
             **holder._asdict(),
             **tally.describe(),
@@ -129,7 +136,9 @@ _shapes: dict[str, list[list[int]]] = {}  # of the model's input, by the line th
 def take(give_way: Callable[[], bool], *, hurry: bool = False) -> Result:
     """Answers with the report as JSON. It stops as soon as `give_way` says that a save is wanted."""
     global _first
-    snapshot = None if give_way() else TensorSnapshot(give_way, HURRIED_SECONDS if hurry else TIME_LIMIT_SECONDS)
+    snapshot = (
+        None if give_way() else TensorSnapshot(give_way, HURRIED_SECONDS if hurry else TIME_LIMIT_SECONDS)
+    )
     if snapshot is None or give_way():
         return Result("skipped", "a save comes first")
     if _first and snapshot.step and not _first.step:  # what was loaded before training is no leak of it

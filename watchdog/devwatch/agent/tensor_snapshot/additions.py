@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from devwatch.agent.frameworks.known_holders import known_holder
 from devwatch.agent.tensor_snapshot.walk import Holder
 
-MOST_LINES, MOST_FILE_BYTES = 3, 256 << 10
+MOST_LINES, MOST_FILE_BYTES = 3, 128 << 10
 _ADDERS = {"add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update", "write"}
 _JOINERS = {"append", "cat", "concat", "concatenate", "hstack", "vstack"}
 _FUNCTIONS, _LOOPS = (ast.FunctionDef, ast.AsyncFunctionDef), (ast.For, ast.AsyncFor, ast.While)
@@ -29,7 +29,7 @@ class Addition(NamedTuple):
     collects: bool = True  # unlike `x = f(x)`, which can only lengthen a graph
 
 
-def find(holder: Holder, files: Sequence[str]) -> list[Addition]:
+def find(holder: Holder, files: Sequence[str], must_stop: Callable[[], bool]) -> list[Addition]:
     """By the last part of its name that anything adds to. With too many candidates, none."""
     keys = set(re.findall(r"\['(\w+)'\]", holder.name))
     known = known_holder(*holder)
@@ -38,7 +38,7 @@ def find(holder: Holder, files: Sequence[str]) -> list[Addition]:
         found = [
             addition
             for file in files
-            if any(name.removesuffix("()").encode() in _source(file) for name in wanted)
+            if not must_stop() and any(name.removesuffix("()").encode() in _source(file) for name in wanted)
             for addition in _additions_in(file)
             if addition.name in wanted and (not keys or addition.keys <= keys)
         ]
