@@ -37,7 +37,7 @@ def test_what_still_holds_the_gpu_is_named_and_the_advice_frees_it(gpu, start, t
 
     outcome = verdict_after("evaluate()")
     assert "100.0 MiB in the last traceback, mostly `activations`" in outcome.stderr
-    assert "In[1], line 7: take(1000)" in outcome.stderr
+    assert "In[1], line 4: return torch.empty(" in outcome.stderr
     assert outcome.advice == "%devwatch free"
 
     assert verdict_after("{1: take(100)}.values()", "take(1000)").advice == "%reset -f out"
