@@ -26,7 +26,7 @@ def test_the_advised_batch_fits_and_is_near_the_largest(model, too_many, gpu, de
     advice = re.search(r"size of (\d+) or less.* (\d+), with gradients accumulated over (\d+)", run.stderr)
     assert advice, run.stderr
     most, smaller, turns = map(int, advice.groups())
-    print(model, verdict.facts["memory"], advice[0])
+    print(model, advice[0])
     assert smaller <= most
     assert too_many <= smaller * turns < too_many + turns
     assert start(*MODELS, model, most, 2).wait() == 0

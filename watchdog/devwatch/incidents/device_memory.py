@@ -10,7 +10,8 @@ from devwatch.incidents.entries import Count
 from devwatch.incidents.torch_errors import MemoryFailure
 from devwatch.text import format_bytes
 
-USABLE_SHARE = 0.9  # torch's allocator never packs its blocks perfectly
+# Of the room for a batch. torch's allocator never packs perfectly, and its last 20 MiB segment is half empty.
+USABLE_SHARE, UNUSABLE_BYTES = 0.8, 10 << 20
 LONG_BATCH = 1.5  # times the usual one's elements
 
 
@@ -120,7 +121,7 @@ class DeviceMemory(msgspec.Struct):
         fixed = max(self.state, self.base_bytes + kept) if self.peak_bytes else self.state
         if (per_batch := peak + kept - fixed) <= 0:
             return None
-        elements = math.prod(measured) * (self.room * USABLE_SHARE - fixed) / per_batch
+        elements = math.prod(measured) * (self.room - fixed - UNUSABLE_BYTES) * USABLE_SHARE / per_batch
         return max(0, int(elements / math.prod(batch[1:])))
 
 
