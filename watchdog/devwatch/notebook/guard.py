@@ -108,6 +108,7 @@ class Guard:
             sys, "last_value", None
         )  # unlike the cell's result, this has what %%capture swallowed
         error = None if id(error) == self._earlier_error else error
+        variables.forget_flushed_results(self._shell)
         if self._was_short:  # so that the user's `del` gives the memory back, and not just to malloc
             heap.release(generation=None)
         self._was_short |= cell.interruption is not None

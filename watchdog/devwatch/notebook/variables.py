@@ -95,6 +95,13 @@ def release(error: BaseException | None) -> None:
         frame.f_locals  # noqa: B018 - before Python 3.13 this is a copy, which only asking for it brings up to date
 
 
+def forget_flushed_results(shell: Any) -> None:
+    """`%reset out` overlooks IPython's second reference to the last three results."""
+    for name in ("_", "__", "___"):
+        if shell.user_ns_hidden.get(name) is not shell.user_ns.get(name) and not shell.user_ns.get("_oh"):
+            shell.user_ns_hidden[name] = ""
+
+
 def _own_variables(shell: Any) -> dict[str, Any]:
     hidden = shell.user_ns_hidden  # IPython's, such as `_` and `_3`
     return {name: value for name, value in shell.user_ns.copy().items() if hidden.get(name) is not value}
