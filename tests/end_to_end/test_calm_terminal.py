@@ -1,5 +1,6 @@
 """What `exec` and the other commands put on a terminal."""
 
+import os
 import re
 import sys
 
@@ -43,7 +44,8 @@ def on_terminal(folder, *arguments, columns):
     """The rows of a screen on which a carriage return overwrites, and a full row wraps."""
     argv = [*DEVWATCH[1:], *map(str, arguments)]
     options = {"cwd": folder, "dimensions": (50, columns), "encoding": "utf-8", "timeout": PATIENCE}
-    with pexpect.spawn(sys.executable, argv, **options) as terminal:
+    env = {name: value for name, value in os.environ.items() if name != "COLUMNS"}
+    with pexpect.spawn(sys.executable, argv, env=env, **options) as terminal:
         output = re.sub(r"\x1b\[[\d;]*m", "", terminal.read())
     rows, column = [""], 0
     for char in output:

@@ -22,7 +22,7 @@ class Case(NamedTuple):
 
 CASES = {
     "plain objects, without torch": Case(
-        "160M",
+        "400M",
         "A leak in job.py",
         "`crawler.visited` in job.py",
         "stop adding to `crawler.visited`",
@@ -34,13 +34,13 @@ CASES = {
             def visit(self, page):
                 self.visited[page] = [f"{page}/{link}" * 8 for link in range(100)]  # here
         crawler = Crawler()
-        for page in range(40_000):
+        for page in range(80_000):
             crawler.visit(page)
-            time.sleep(0.0007)
+            time.sleep(0.0002)
         """,
     ),
     "a function's cache": Case(
-        "160M",
+        "400M",
         "A leak in job.py",
         "a cache of this function's results",
         "`maxsize`",
@@ -48,7 +48,7 @@ CASES = {
         import functools, time
         @functools.cache  # here
         def decode(number):
-            return b"x" * (200 << 10)
+            return b"x" * (400 << 10)
         for number in range(3000):
             decode(number)
             time.sleep(0.01)
@@ -90,14 +90,14 @@ CASES = {
                 return torch.ones(2 << 20)
         model = torch.nn.Linear(8, 8)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
-        for volume in torch.utils.data.DataLoader(Volumes(), num_workers=2, prefetch_factor=60):
+        for volume in torch.utils.data.DataLoader(Volumes(), num_workers=2, prefetch_factor=60):  # here
             model(volume[0, :8]).sum().backward()
             optimizer.step()
             time.sleep(0.5)
         """,
     ),
     "native memory": Case(
-        "160M",
+        "400M",
         "no Python variable",
         "no variable",
         "native library",
@@ -105,8 +105,8 @@ CASES = {
         import ctypes, time
         libc, log = ctypes.CDLL(None), []
         libc.malloc.restype = ctypes.c_void_p
-        for number in range(3000):
-            ctypes.memset(libc.malloc(100 << 10), 1, 100 << 10)
+        for number in range(4000):
+            ctypes.memset(libc.malloc(200 << 10), 1, 200 << 10)
             log.append(number)
             time.sleep(0.006)
         """,

@@ -3,8 +3,10 @@
 The kernel's OOM kill and a neighbour in RAM need a guest: see tests/system/test_verdict_oom.py.
 """
 
+import contextlib
 import json
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -76,9 +78,10 @@ def verdict_of(run):
     """As `report` finds it in the record, which is also as the run told it."""
     run.wait()
     [written] = run.events("incident_written")
-    verdict = judge(record.load(record.find(Path(written["path"]))))
+    with contextlib.chdir(Path(written["path"]).parents[1]):  # paths are shortened from where the job ran
+        verdict = judge(record.load(record.find(Path(written["path"]))))
+        assert "\n".join(verdict.for_terminal()) in run.stderr
     assert written["verdict"] == verdict.kind
-    assert "\n".join(verdict.for_terminal()) in run.stderr
     return verdict
 
 
@@ -96,7 +99,7 @@ def test_a_leak_names_its_holder_and_replays_as_it_happened(devwatch, trainer, b
     assert verdict.facts["held by"].startswith("`kept` in main(), train.py gained")
     assert "float32 [64, 1024] on cpu" in verdict.facts["held by"]
     assert any(frame.endswith("in main") for frame in verdict.cause.suspect.census.stack)
-    assert run.events("checkpoint_saved")[-1]["path"] in verdict.facts["checkpoint"]
+    assert run.events("checkpoint_saved")[-1]["path"].endswith(verdict.facts["checkpoint"].split()[-1])
     census = verdict.evidence.tensor_snapshots[0]
     assert (
         census.time - census.census.since.seconds > verdict.evidence.record.events("checkpoint_saved")[0].time
@@ -200,7 +203,7 @@ def test_a_run_with_no_memory_trouble_leaves_nothing(script, devwatch, tmp_path)
     (tmp_path / "now").touch()
     run.wait()
     assert not (tmp_path / "devwatch-output").exists()
-    assert len(run.stderr.splitlines()) == 2
+    assert re.fullmatch(r"devwatch: sh .*\. Peak RAM .* of .*\.\n", run.stderr)
 
 
 def test_the_record_survives_the_kill_of_everything(devwatch, tmp_path, bystander):

@@ -192,7 +192,7 @@ def test_a_healthy_run_ends_with_its_peaks_and_the_errors_that_it_caught(gpu, de
         "exec", "--", sys.executable, write(tmp_path / "job.py", PRELUDE + textwrap.dedent(source))
     )
     assert run.wait() == 0
-    [line] = run.stderr.splitlines()
+    [line] = [line for line in run.stderr.splitlines() if "devwatch" in line]
     assert line.endswith("It caught 1 GPU out-of-memory error.")
     if device.is_simulated:
         assert 60 <= float(re.search(r"GPU ([\d.]+) MiB of 256.0 MiB", line)[1]) <= 96

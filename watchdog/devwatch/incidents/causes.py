@@ -154,8 +154,7 @@ def _seen_inside(evidence: Evidence) -> Cause | None:
     if variant := _too_large(evidence):
         return Cause("device_full", variant=variant)
     census, is_evaluation = evidence.snapshot_at_error, _phase(evidence) == "evaluation"
-    is_training = _phase(evidence) in ("forward", "backward", "optimizer")
-    if suspect := census and holders.find_at_error(census, memory.other_tensors, is_training=is_training):
+    if suspect := census and holders.find_at_error(census, memory.other_tensors, _phase(evidence)):
         rise = _own_growth(evidence).rise
         rise = rise if rise and rise.shape == "climb" else None
         if suspect.keeps_graph:

@@ -12,6 +12,7 @@ from devwatch.text import format_bytes
 
 # Of the room for a batch. torch's allocator never packs perfectly, and its last 20 MiB segment is half empty.
 USABLE_SHARE, UNUSABLE_BYTES = 0.8, 10 << 20
+GUESSED_SHARE = 0.65  # the same, from a step with smaller tensors, which may pack better
 LONG_BATCH = 1.5  # times the usual one's elements
 
 
@@ -121,7 +122,8 @@ class DeviceMemory(msgspec.Struct):
         fixed = max(self.state, self.base_bytes + kept) if self.peak_bytes else self.state
         if (per_batch := peak + kept - fixed) <= 0:
             return None
-        elements = math.prod(measured) * (self.room - fixed - UNUSABLE_BYTES) * USABLE_SHARE / per_batch
+        usable = (self.room - fixed - UNUSABLE_BYTES) * (USABLE_SHARE if self.peak_bytes else GUESSED_SHARE)
+        elements = math.prod(measured) * usable / per_batch
         return max(0, int(elements / math.prod(batch[1:])))
 
 

@@ -13,7 +13,7 @@ _PHASES = {
     "forward": "in the forward pass of step {next}",
     "backward": "in the backward pass of step {next}",
     "optimizer": "in the optimizer's update of step {next}",
-    "evaluation": "in an evaluation{after}",
+    "evaluation": "in {evaluation}{after}",
     "saving": "while saving{after}",
 }
 LISTED_SHARE = 1 / 20  # of the pool's use, for a holder to be among the largest
@@ -26,6 +26,8 @@ def lines_to_fix(evidence: Evidence, cause: Cause) -> list[str]:
     lines: list[Any]
     if cause.variant == "cycles":
         lines = [_cycles(evidence).get("line")]
+    elif cause.variant == "prefetch":
+        lines = next(queue.lines for entry in evidence.tensor_snapshots if (queue := entry.census.prefetch))
     elif cause.variant == "native caches":
         lines = [entry.census.inputs.line for entry in evidence.tensor_snapshots if entry.census.inputs][:1]
     else:
@@ -37,7 +39,9 @@ def failed_at(evidence: Evidence, told_lines: list[str]) -> str | None:
     place = evidence.seen_at_error("error_located")
     step, line = place.get("step", 0), place.get("line")
     when = _PHASES.get(str(place.get("phase")), "").format(
-        next=step + 1, after=f" after step {step}" * bool(step)
+        next=step + 1,
+        evaluation="an evaluation" if step else "inference",
+        after=f" after step {step}" * bool(step),
     )
     module = place.get("module") and f"in {place['module']}"
     where = f"at {short_path(line)}" if line and [line] != told_lines else None

@@ -85,9 +85,10 @@ def find_suspect(tensor_snapshots: list[TensorSnapshotEntry], *, on_device: bool
     return _with_alike(max(large or with_graphs, key=_rank, default=None))
 
 
-def find_at_error(census: TensorSnapshot, other_tensors: int, *, is_training: bool) -> Suspect | None:
+def find_at_error(census: TensorSnapshot, other_tensors: int, phase: object) -> Suspect | None:
     """From the one look at a GPU's error, where activations are large too. So the code must show that it piles up."""
-    found = []
+    found, is_training = [], phase in ("forward", "backward", "optimizer")
+    passes = MIN_GRAPHS if phase == "evaluation" else CARRIED_PASSES  # an evaluation needs no graph at all
     for holder in census.holders:
         if holder.scope.startswith("forward()"):
             continue
@@ -101,7 +102,7 @@ def find_at_error(census: TensorSnapshot, other_tensors: int, *, is_training: bo
         ):
             continue
         has_graphs = holder.collects and holder.now.graphs >= MIN_GRAPHS
-        reach = holder.graph_steps / CARRIED_STEPS if is_training else holder.graph_passes / CARRIED_PASSES
+        reach = holder.graph_steps / CARRIED_STEPS if is_training else holder.graph_passes / passes
         is_carried = reach >= 1 and bool(holder.lines) and not holder.collects
         if has_graphs or is_carried or (is_large and (holder.collects or holder.fix)):
             found.append(Suspect(census, holder, has_graphs or is_carried))

@@ -15,6 +15,7 @@ class KnownHolder(NamedTuple):
 
 
 _KNOWN = (
+    KnownHolder(r"^DataLoader in $", ("DataLoader",), "batches fetched ahead", "lower `prefetch_factor`"),
     KnownHolder(
         r"^all_preds\b.* in evaluation_loop\(\)",
         ("Trainer", "Seq2SeqTrainer", "SFTTrainer"),

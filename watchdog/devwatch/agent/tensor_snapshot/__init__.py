@@ -86,6 +86,7 @@ class TensorSnapshot:
             "since": first
             and {"step": first.step, "resident": first.resident, "seconds": round(self.time - first.time, 3)},
             "holders": [self._describe(*row, deadline) for row in rows[:MOST_HOLDERS]],
+            "prefetch": self._prefetch(deadline),
             "stack": self.stack,
             "held_more": self._held_more_than(first) if first else None,
         }
@@ -161,7 +162,6 @@ def _as_json(snapshot: TensorSnapshot, report: dict[str, Any]) -> str:
     if _shapes:
         line = max(_shapes, key=lambda line: len(_shapes[line]))
         report["inputs"] = {"line": line, "shapes": _shapes[line]}
-    report["prefetch"] = passes.tracker.largest_prefetch()
     while len(text := json.dumps(report, separators=(",", ":"))) > MOST_CHARACTERS:
         longer = max(("stack", "holders"), key=lambda part: len(report[part]))
         if not report[longer]:

@@ -95,8 +95,11 @@ def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
         read = {_name(part) for part in ast.walk(node.value) if part not in called}
         for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
             is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
-            if is_new_entry or _name(target) in read:  # as in `total = total + loss`
-                yield target, is_new_entry or _name(getattr(node.value, "func", node)) in _JOINERS
+            last_call = _name(getattr(node.value, "func", node))
+            if is_new_entry or (
+                _name(target) in read and last_call != "detach"
+            ):  # as in `total = total + loss`
+                yield target, is_new_entry or last_call in _JOINERS
 
 
 def _through_arguments(tree: ast.AST, found: Iterable[Addition]) -> Iterator[Addition]:
