@@ -117,6 +117,7 @@ class Prefetch(Struct):
     workers: Count
     factor: Count
     batch_bytes: Count
+    lines: list[str] = []  # that make a DataLoader
 
 
 class Baseline(Struct):

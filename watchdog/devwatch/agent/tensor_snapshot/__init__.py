@@ -112,11 +112,19 @@ class TensorSnapshot:
             addition.file == f and line in addition.loop for f, line in self._running
         )
 
+    def _additions_to(self, holder: Holder, deadline: float) -> list[additions.Addition]:
+        return additions.find(holder, self._files, lambda: self._give_way() or time.monotonic() >= deadline)
+
+    def _prefetch(self, deadline: float) -> dict[str, Any] | None:
+        if (queue := passes.tracker.largest_prefetch()) is None:
+            return None
+        made_at = self._additions_to(Holder("DataLoader", ""), deadline)
+        return {**queue, "lines": [f"{addition.file}:{addition.line}" for addition in made_at]}
+
     def _describe(
         self, holder: Holder, tally: Tally, before: Tally | None, deadline: float
     ) -> dict[str, Any]:
-        found = additions.find(holder, self._files, lambda: self._give_way() or time.monotonic() >= deadline)
-        known = known_holder(*holder)
+        found, known = self._additions_to(holder, deadline), known_holder(*holder)
         return {
             **holder._asdict(),
             **tally.describe(),
