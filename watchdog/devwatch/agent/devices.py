@@ -30,8 +30,8 @@ def any_in_use() -> bool:
     return bool(_mps_counters or _in_use())
 
 
-def figures() -> list[dict[str, Any]]:
-    """The allocator's view of each device in use."""
+def figures(*, ever: bool = False) -> list[dict[str, Any]]:
+    """The allocator's view of each device that is in use, or that ever was."""
     environ = variables_in(os.environ)
     found = [
         {
@@ -41,7 +41,7 @@ def figures() -> list[dict[str, Any]]:
             "environ": environ,
             **_counters(module, index),
         }
-        for kind, module, index in _in_use()
+        for kind, module, index in _in_use("peak" if ever else "reserved")
     ]
     if _mps_counters:
         found.append({"kind": "mps", "index": 0, "uuid": None, "environ": environ, **_mps_counters})
@@ -125,13 +125,13 @@ def cuda_in_use() -> set[int]:
     return {index for kind, _, index in _in_use() if kind == "cuda"}
 
 
-def _in_use() -> list[tuple[str, Any, int]]:
+def _in_use(counter: str = "reserved") -> list[tuple[str, Any, int]]:
     """Only devices that hold memory: a call on any other would open a context there."""
     return [
         (kind, module, index)
         for kind, module in initialised()
         for index in range(module.device_count())
-        if _counters(module, index)["reserved"]
+        if _counters(module, index).get(counter)
     ]
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from devwatch.sources.kernel_files import field, read_optional
@@ -30,6 +32,17 @@ def release(*, generation: int | None) -> int | None:
         libc.malloc_trim(0)
     after = _anonymous_bytes()
     return None if before is None or after is None else max(0, before - after)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def shares_pages() -> bool:

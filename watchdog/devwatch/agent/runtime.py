@@ -124,7 +124,7 @@ class Agent:
 
     def at_exit(self) -> None:
         with contextlib.suppress(Exception):
-            self._report_state()  # for the last peak
+            self._report_state(is_last=True)  # for the peaks
         self.checkpointer.at_exit()
 
     def abandon_after_fork(self) -> None:
@@ -169,7 +169,7 @@ class Agent:
         if time.monotonic() >= self._report_due:
             self._report_state()
 
-    def _report_state(self) -> None:
+    def _report_state(self, *, is_last: bool = False) -> None:
         now = time.monotonic()
         self._report_due = now + STATE_SECONDS
         if now >= self._steps_due or not self._steps_told:
@@ -177,7 +177,7 @@ class Agent:
         state = {
             "steps": self._steps_told,
             "state_bytes": self.checkpointer.state_bytes or None,
-            "devices": devices.figures() if _torch_is_ready else [],
+            "devices": devices.figures(ever=is_last) if _torch_is_ready else [],
             "has_progress_bar": frameworks.has_progress_bar(),
         }
         if self._reported != (self.link.generation, state):

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from types import FrameType
 
-from devwatch.agent import devices
+from devwatch.agent import devices, heap
 from devwatch.agent.checkpoint import folders, owners, place, script
 from devwatch.agent.checkpoint.boundary import Boundary
 from devwatch.agent.checkpoint.crashes import CrashWatch, memory_cause
@@ -241,6 +241,7 @@ class Checkpointer:
         finally:
             self._sigterm_at = None  # whatever went wrong, the signal must arrive
 
+    @heap.collector_paused()  # the job's garbage may be the cause, so it must last until it is inspected
     def _on_crash(self, error: BaseException) -> None:
         cause = memory_cause(error)
         owners.give_up_claim()

@@ -16,16 +16,6 @@ from devwatch.model import Emit
 
 
 def inspect(error: BaseException, emit: Emit, *, on_device: bool) -> None:
-    was_collecting = gc.isenabled()
-    gc.disable()  # else our own objects would set off a collection, and the job's garbage would go unseen
-    try:
-        _inspect(error, emit, on_device=on_device)
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _inspect(error: BaseException, emit: Emit, *, on_device: bool) -> None:
     """Each part is sent when it is ready: there may be no memory left for the next."""
     lines = dict(traceback.walk_tb(error.__traceback__))
     # A library may have caught it below these frames, and raised another.
