@@ -201,7 +201,7 @@ def _growth(evidence: Evidence, cause: Cause) -> str | None:
         return f"{evidence.name}'s use of the device, by {amount}"
     if role == "worker":
         count = sum(role == "worker" for role, _, _ in evidence.held_in(evidence.run_up[-1]))
-        return f"{evidence.name}, by {amount}, mostly in its {count} loader workers (PID {pid} the most)"
+        return f"{_grower(evidence, cause)}, by {amount}, mostly in its {count} loader workers (PID {pid} the most)"
     process = evidence.processes.get(pid or 0)
     who = f"`{textwrap.shorten(process.command, 60, placeholder=' ...')}`" if process else "a child"
     if role == "trainer" and evidence.has_trained:
