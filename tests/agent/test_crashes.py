@@ -36,7 +36,8 @@ def test_a_memory_error_is_announced_and_the_last_step_saved(crash, job, supervi
     assert running.wait() == 1
     assert "Traceback" in running.stderr
     saved = load(supervisor.wait_for("checkpoint_saved")["path"])
-    assert [m["event"] for m in supervisor.peers[0].of_type("event")] == ["job_error", "checkpoint_saved"]
+    events = [message["event"] for message in supervisor.peers[0].of_type("event")]
+    assert events[:3] == ["job_error", "checkpoint_saved", "error_located"]  # the save comes before any look
     assert supervisor.wait_for("job_error")["kind"] == kind
     assert (saved["step"], saved["exact"], len(saved["missing"])) == (3, False, 1)
     assert_holds_its_step(saved, running)

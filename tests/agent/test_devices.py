@@ -54,7 +54,7 @@ def test_the_listener_makes_no_device_call(system, from_torch, uuid, optimizer, 
     devices.observe(optimizer)
     runtime.calls.clear()
     assert devices.any_in_use()
-    counters = {"allocated": GiB, "reserved": 2 * GiB, "retries": 4}
+    counters = {"allocated": GiB, "reserved": 2 * GiB, "retries": 4, "peak": 0, "errors": 0}
     identity = {"kind": system, "index": 1, "uuid": uuid, "environ": {"CUDA_VISIBLE_DEVICES": "3,2"}}
     assert json.loads(json.dumps(devices.figures())) == [identity | counters]
     assert runtime.calls == []

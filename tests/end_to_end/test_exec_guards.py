@@ -40,7 +40,9 @@ def test_healthy_training_is_untouched_and_leaves_nothing(devwatch, tmp_path):
     assert run.wait() == 0
     assert run.stdout.endswith("finished\n")
     assert [event["event"] for event in run.events()] == ["started", "job_started", "job_exited", "stopped"]
-    assert len(run.stderr.splitlines()) == 2
+    [line] = run.stderr.splitlines()
+    assert line.startswith("devwatch: train.py finished. Peak RAM ")
+    assert line.endswith(" MiB of 1.0 GiB.")
     assert not (tmp_path / "devwatch-output").exists()
 
 

@@ -18,8 +18,8 @@ AS_JSON = (
 FOR_PEOPLE = "rule_fired       rule='a\\\\x1b b' free=3.0MiB seconds_left=0.61s missing=['é']\n"
 
 
-def open_log(file_descriptor=None, unspoken=(), **settings):
-    return EventLog(loading.load(None, settings), file_descriptor, unspoken)
+def open_log(file_descriptor=None, *, calm=False, **settings):
+    return EventLog(loading.load(None, settings), file_descriptor, calm=calm)
 
 
 def stderr_of(log, capfd):
