@@ -5,16 +5,17 @@ set -euo pipefail
 examples=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d "$examples/../.demo-XXXXXX") # not in /tmp, which may be a tmpfs
 trap 'rm -rf "$scratch"' EXIT
+cp "$examples"/*.py "$scratch"
 cd "$scratch"
 
-leaky=(python "$examples/leaky_dataset.py" --steps 100)
+leaky=(python leaky_dataset.py --steps 100)
 
 echo "== 1. The DataLoader workers of an unchanged script leak. With no devwatch, and 600 MiB a process, it dies."
 (ulimit -d $((600 * 1024)) && OMP_NUM_THREADS=1 "${leaky[@]}" --leak 6) 2>&1 | grep -E '^(MemoryError:|RuntimeError|weights)' || true
 
 echo
 echo "== 2. With devwatch, and 600 MiB for all its processes together, it finishes."
-devwatch exec --limit 600MiB --log-level warning -- "${leaky[@]}" --leak 6 | tee repaired.txt
+devwatch exec --limit 600MiB -- "${leaky[@]}" --leak 6 | tee repaired.txt
 if ! "${leaky[@]}" | cmp -s - repaired.txt; then
   echo "The weights differ from those of a run with no leak." >&2
   exit 1
@@ -24,7 +25,7 @@ echo "Its weights equal those of a run with no leak and no devwatch, bit for bit
 echo
 echo "== 3. An unchanged script leaks in its training loop. devwatch saves its work and stops it before the limit."
 status=0
-devwatch exec --limit 600MiB -- python "$examples/train.py" --leak 8 || status=$?
+devwatch exec --limit 600MiB -- python train.py --leak 8 || status=$?
 if [ "$status" -ne 75 ]; then
   echo "Expected exit status 75, and got $status." >&2
   exit 1
@@ -32,11 +33,11 @@ fi
 
 echo
 echo "== 4. A script that calls devwatch.resume leaks more than its limit, and finishes over several tries."
-devwatch exec --limit 600MiB --restarts 9 -- python "$examples/resumable.py" --leak 3 | tee rescued.txt
+devwatch exec --limit 600MiB --restarts 9 -- python resumable.py --leak 3 | tee rescued.txt
 
 echo
 echo "== 5. The same script with no leak and no devwatch."
-python "$examples/resumable.py" | tee undisturbed.txt
+python resumable.py | tee undisturbed.txt
 
 echo
 if [ "$(grep '^weights' rescued.txt)" != "$(grep '^weights' undisturbed.txt)" ]; then

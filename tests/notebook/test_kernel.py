@@ -58,7 +58,7 @@ def test_a_leak_is_interrupted_explained_and_cured_by_the_advice(kernel):
     kernel.quietly("older = chunk(70)")
     kernel.quietly("renamed = older; del older")
     outcome = kernel.run(
-        "rows = []\nfor _ in range(200):\n    rows.append(b'x' * (2 << 20)); time.sleep(0.002)"
+        "rows = []\nfor _ in range(200):\n    rows.append(b'x' * (2 << 20))\n    time.sleep(0.002)"
     )
     assert outcome.error == "KeyboardInterrupt"
     assert outcome.stderr.startswith(INTERRUPTED)

@@ -48,7 +48,7 @@ def test_each_format(capfd, monkeypatch, log_format, to_journal, expected):
 def test_listeners_hear_everything_and_the_file_gets_what_the_console_leaves_out(capfd, tmp_path):
     heard = []
     with (tmp_path / "log").open("w+") as file:
-        log = open_log(file.fileno(), unspoken=("started",))
+        log = open_log(file.fileno(), calm=True)
         log.listeners.append(heard.append)
         log.emit("sample", "debug", free=1, total=None)
         log.emit("started")

@@ -138,9 +138,8 @@ def _finished_in_the_end(evidence: Evidence) -> bool:
 
 
 def _pool(evidence: Evidence, reading: Reading) -> str:
-    if (
-        evidence.failure and evidence.failure.free is not None and reading.is_device
-    ):  # no sample saw that moment
+    # No sample saw the moment of the error.
+    if evidence.failure and evidence.failure.free is not None and reading.is_device:
         free, total = format_bytes(evidence.failure.free), format_bytes(reading.total or 0)
         return f"{phrases.pool_owner(reading)}: {free} of {total} free"
     if evidence.device_memory and evidence.only_spilled:

@@ -91,8 +91,8 @@ class Cell:
 
     def _note(self, reading: Reading, frames: list[FrameType]) -> None:
         if not self.interruption:
-            line = verdict.line_of(self._shell, frames[0]) if frames else None
-            self.interruption = verdict.Interruption(reading, line, self._growth())
+            places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+            self.interruption = verdict.Interruption(reading, places, self._growth())
 
     def _growth(self) -> dict[int, int]:
         now = self._memory.tree.by_process

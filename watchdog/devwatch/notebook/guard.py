@@ -104,9 +104,8 @@ class Guard:
     def _after_cell(self, _: object) -> None:
         if not self._is_ours_to_watch() or not (cell := self._stop_watching()):
             return
-        error = getattr(
-            sys, "last_value", None
-        )  # unlike the cell's result, this has what %%capture swallowed
+        # Unlike the cell's result, this has what %%capture swallowed.
+        error = getattr(sys, "last_value", None)
         error = None if id(error) == self._earlier_error else error
         variables.forget_flushed_results(self._shell)
         if self._was_short:  # so that the user's `del` gives the memory back, and not just to malloc
@@ -130,22 +129,22 @@ class Guard:
         heap.release(generation=1 if heap.shares_pages() else 2)
         self._memory.follow_children()
         left = [child.pid for child in self._memory.children if seen.growth.get(child.pid, 0) >= LEAST_CHANGE]
-        return verdict.on_interruption(seen, now, grown, to_drop, left)
+        line = verdict.line_that_adds(self._shell, seen, now.largest_part[culprits[0]][0] if culprits else "")
+        return verdict.on_interruption(seen, line, now, grown, to_drop, left)
 
     def _explain_gpu_error(self, error: BaseException) -> str:
         now, allocated = Variables(self._shell, error, on_gpu=True), sum(devices.allocated().values())
         to_drop = [name for name, size in now.sizes.most_common(1) if size]
         to_drop = to_drop and now.with_sharers(to_drop[0], self._shell, error, on_gpu=True)
-        if allocated - now.sizes.total() > max(
-            now.sizes.values(), default=0
-        ):  # what graphs hold cannot be weighed
+        # What graphs hold cannot be weighed.
+        if allocated - now.sizes.total() > max(now.sizes.values(), default=0):
             to_drop = sorted(now.with_graphs) or to_drop
         if now.sizes[TRACEBACK] and TRACEBACK not in to_drop:
             to_drop.append(TRACEBACK)
         own = [
-            step
-            for step in traceback.walk_tb(error.__traceback__)
-            if step[0].f_globals is self._shell.user_global_ns
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals is self._shell.user_global_ns
         ]
         return verdict.on_gpu_error(
             verdict.line_of(self._shell, *own[-1]) if own else None, allocated, now, to_drop

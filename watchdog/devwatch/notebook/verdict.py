@@ -1,13 +1,15 @@
 """What is printed under a cell."""
 
+import itertools
 import linecache
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any, NamedTuple
 
 from devwatch import layout
+from devwatch.agent.tensor_snapshot import additions
 from devwatch.incidents import phrases
 from devwatch.model import Reading
 from devwatch.notebook.variables import OUT, TRACEBACK, Variables
@@ -18,14 +20,26 @@ MOST_VARIABLES, LEAST_SIZE, LONGEST_LINE = 5, 1 << 20, 80
 
 class Interruption(NamedTuple):
     reading: Reading
-    line: str | None
+    places: list[tuple[str, int]]  # the file and line of each of the notebook's frames, innermost first
     growth: Mapping[int, int]  # by PID, since the cell began
 
 
-def line_of(shell: Any, frame: FrameType, number: int | None = None) -> str:
-    file, number = frame.f_code.co_filename, number or frame.f_lineno
+def line_of(shell: Any, file: str, number: int) -> str:
     label = getattr(shell.compile, "format_code_name", lambda _: None)(file)  # ("Cell", "In[3]")
     return f"{label[1] if label else file}, line {number}: {linecache.getline(file, number).strip()[:LONGEST_LINE]}"
+
+
+def line_that_adds(shell: Any, seen: Interruption, holder: str) -> str | None:
+    """Else the line at which the cell was interrupted."""
+    name = re.sub(r"\[.*?\]", "", holder).rpartition(".")[2]
+    adding = (
+        (file, addition.line)
+        for file, _ in seen.places
+        for addition in additions.in_source("".join(linecache.getlines(file)), file)
+        if addition.name == name
+    )
+    place = next(itertools.chain(adding, seen.places), None)
+    return place and line_of(shell, *place)
 
 
 def on_long_call(reading: Reading) -> str:
@@ -36,7 +50,12 @@ def on_long_call(reading: Reading) -> str:
 
 
 def on_interruption(
-    seen: Interruption, now: Variables, grown: Counter[str], to_drop: list[str], left: list[int]
+    seen: Interruption,
+    line: str | None,
+    now: Variables,
+    grown: Counter[str],
+    to_drop: list[str],
+    left: list[int],
 ) -> str:
     """`left` has the subprocesses that grew, and still run."""
     own = seen.growth.get(os.getpid(), 0)
@@ -61,7 +80,7 @@ def on_interruption(
         f"this cell was interrupted before it filled {phrases.pool_name(seen.reading)}. Your variables are kept.",
         {
             "pool": [_use(seen.reading)],
-            "line": [seen.line] if seen.line else [],
+            "line": [line] if line else [],
             "grew": [grew],
             "largest": _largest(now, grown, "the interrupted call"),
             "next": [f"{fix}, or {more_room}"],

@@ -145,10 +145,8 @@ class Recorder(ABC):
             return
         kept = redaction.redact_fields(fields, self._secrets)
         entry = EventEntry(time.monotonic(), event.name, event.level, kept, job.id if job else None)
-        if event.name in (
-            "spill_totals",
-            "memory_measured",
-        ):  # there may be one a step, and each replaces the last
+        # There may be one of these a step, and each replaces the last.
+        if event.name in ("spill_totals", "memory_measured"):
             self.note((event.name, fields.get("pid")), entry)
             return
         self._write(self.history.add_event(entry))

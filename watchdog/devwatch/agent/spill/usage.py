@@ -24,9 +24,8 @@ EVERY_STEP = 3  # in a row. The first may spill only because the cache was in th
 
 class Usage:
     def __init__(self, emit: Emit) -> None:
-        self.step_seconds: deque[float] = deque(
-            maxlen=TIMED_STEPS
-        )  # the agent adds each; we remove the spilled
+        # The agent adds each step's, and we remove those that spilled.
+        self.step_seconds: deque[float] = deque(maxlen=TIMED_STEPS)
         self.has_spilled = self.has_spilled_since_step = False
         self.steps_in_a_row = 0
         self.state_bytes = 0  # of weights and optimizer state in RAM

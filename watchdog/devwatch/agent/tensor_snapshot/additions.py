@@ -58,9 +58,13 @@ def _source(file: str) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def _additions_in(file: str) -> list[Addition]:
+    return in_source(_source(file), str(Path(file).absolute()))
+
+
+def in_source(source: str | bytes, file: str) -> list[Addition]:
     try:
-        tree = ast.parse(_source(file))
-        found = list(_search(tree, str(Path(file).absolute()), "", range(0)))
+        tree = ast.parse(source)
+        found = list(_search(tree, file, "", range(0)))
     except (SyntaxError, ValueError, RecursionError):
         return []
     return [*found, *_through_arguments(tree, found)]
