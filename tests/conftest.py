@@ -10,7 +10,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from tests.support import DEVWATCH, MARK, Running, marked
+from tests.support import DEVWATCH, MARK, Running, is_alive, marked, wait_until
 from tests.support.jobs import hog
 
 BYSTANDER_MIB = 800
@@ -57,9 +57,12 @@ def start(tmp_path):
     for running in started:
         running.process.kill()
         running.process.wait()
-    for process in marked(running.mark for running in started):
+    leftovers = marked(running.mark for running in started)
+    for process in leftovers:
         with contextlib.suppress(psutil.Error):
             process.kill()
+    # The next test may set a threshold from what is free.
+    wait_until(lambda: not any(is_alive(process.pid) for process in leftovers))
 
 
 @pytest.fixture

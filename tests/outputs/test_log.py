@@ -97,7 +97,7 @@ def test_an_odd_field_costs_neither_its_event_nor_the_next(capfd, log_format, fi
 
 def test_a_blocked_file_drops_events_and_counts_them():
     reading, writing = os.pipe()
-    log = open_log(writing, unspoken=("sample", "stopped"))
+    log = open_log(writing, calm=True)
     emitted = 2 * writer.MAX_WAITING
     for _ in range(emitted):
         log.emit("sample", detail="x" * 1000)

@@ -115,4 +115,4 @@ LIKE_GVISOR = """if True:
 def test_the_limit_holds_without_rss_anon(start, bystander, options, status):
     run = start(sys.executable, "-c", LIKE_GVISOR, "exec", "--limit", "200MiB", "--", *hog(*options))
     assert run.wait() == status, run.stderr
-    assert "limit_approximate" in run.stderr
+    assert "Warning: this kernel reports no RssAnon" in run.stderr

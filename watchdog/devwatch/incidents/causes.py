@@ -181,18 +181,27 @@ def _too_large(evidence: Evidence) -> Variant | None:
 def _prefetch(evidence: Evidence) -> Variant | None:
     queues = (entry.census.prefetch for entry in evidence.tensor_snapshots)
     most = max((q.workers * q.factor * q.batch_bytes for q in queues if q), default=0)
+    if (
+        not evidence.tensor_snapshots and evidence.reading and evidence.reading.kind != "shm"
+    ):  # batches travel through /dev/shm
+        last = evidence.run_up[-1]
+        pools = (reading.pool for reading in last.sample.readings if reading.kind == "shm")
+        shared = sum(evidence.job_use_in(last, pool) or 0 for pool in pools)
+        most = shared * any(role == "worker" for role, _, _ in evidence.held_in(last))
     return "prefetch" if most and most >= (evidence.job_use or 0) * EXPLAINING_SHARE else None
 
 
 def _refined_in_ram(evidence: Evidence, cause: Cause) -> Cause:
-    if cause.suspect or cause.kind == "unknown" or not evidence.tensor_snapshots:
+    if cause.suspect or cause.kind == "unknown":
+        return cause
+    if _prefetch(evidence) and (cause.kind == "loader_workers" or evidence.tensor_snapshots):
+        return cause._replace(kind="loader_workers", variant="prefetch")
+    if not evidence.tensor_snapshots:
         return cause
     censuses = [entry.census for entry in evidence.tensor_snapshots]
     census = max(censuses, key=lambda c: (c.held_more is not None, holders.process_growth(c)))
     grown = holders.process_growth(census)
     is_native = census.held_more is not None and census.held_more < grown * holders.MIN_GROWTH_SHARE
-    if _prefetch(evidence):
-        return cause._replace(kind="loader_workers", variant="prefetch")
     if cause.kind == "leak" and is_native and grown >= MIN_NATIVE_BYTES:
         is_varied = census.inputs is not None and len(census.inputs.shapes) > 1
         return cause._replace(variant="native caches" if is_varied else "native")

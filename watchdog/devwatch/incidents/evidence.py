@@ -133,7 +133,10 @@ class Evidence:
         before = [s for s in known if s.time <= peak[0].time]
         # New workers have been measured only by the time that the stop is dropped.
         dropped = [e for e in self.events if e.fields.get("detail") == WORKERS_REPLACED.detail]
-        times = [event.time for event in (*self.worker_restarts, *dropped) if event.time < self.time]
+        until = (
+            self.firing.time if self.firing and self.was_stopped else self.time
+        )  # a later one came too late
+        times = [event.time for event in (*self.worker_restarts, *dropped) if event.time < until]
         restarted = max(times, default=-math.inf)
         if len(with_these_workers := [s for s in before if s.time > restarted]) >= 3:
             before = with_these_workers

@@ -27,7 +27,7 @@ def lines_to_fix(evidence: Evidence, cause: Cause) -> list[str]:
     if cause.variant == "cycles":
         lines = [_cycles(evidence).get("line")]
     elif cause.variant == "prefetch":
-        lines = next(queue.lines for entry in evidence.tensor_snapshots if (queue := entry.census.prefetch))
+        lines = next((e.census.prefetch.lines for e in evidence.tensor_snapshots if e.census.prefetch), [])
     elif cause.variant == "native caches":
         lines = [entry.census.inputs.line for entry in evidence.tensor_snapshots if entry.census.inputs][:1]
     else:

@@ -131,9 +131,8 @@ class Peer:
         self.state = State()
         self.connected = True
         self.last_save: Report | None = None
-        self.last_logged: dict[
-            str, object
-        ] = {}  # by event: the save or the connection that it was logged for
+        # By event: the save or the connection that it was logged for.
+        self.last_logged: dict[str, object] = {}
         self._ids = itertools.count(1)
         self._waiting: dict[int, MemoryObjectSendStream[Answer]] = {}
 

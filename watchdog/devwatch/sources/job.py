@@ -100,9 +100,8 @@ def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Mea
     """Can block for as long as the processes hold their memory-map locks."""
     resident = {pid: holding for pid in pids if (holding := holding_of(pid))}
     shares, inherited = dict(resident), {}
-    if sys.platform == "linux" and not _is_exact(
-        resident.values()
-    ):  # macOS spawns workers, which share little
+    # macOS spawns workers, which share little.
+    if sys.platform == "linux" and not _is_exact(resident.values()):
         for pid, holding in resident.items():
             if holding.has_files:
                 anonymous = _anonymous(pid, holding)

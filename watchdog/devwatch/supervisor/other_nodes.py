@@ -51,9 +51,8 @@ class OtherNodes:
                 commands = executor.post(job, m.NotesRead(others, relay.interrupted))
                 await anyio.sleep(0 if commands else WAIT_SECONDS)
             with anyio.move_on_after(DISK_SECONDS):
-                if isinstance(
-                    commands[-1], m.Exit
-                ):  # a node that is rescued later must not count on this one
+                # A node that is rescued later must not count on this one.
+                if isinstance(commands[-1], m.Exit):
                     await off_loop(functools.partial(notes.write, note._replace(can_restart=False)))
                 await off_loop(notes.leave)
         assert job.state.attempt

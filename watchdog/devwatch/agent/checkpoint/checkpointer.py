@@ -278,9 +278,8 @@ class Checkpointer:
         point.torn = is_updating_weights(frames) or steps.is_half_updated()
         point.swapped = not point.torn and self.weights.has_changed()
         world = current_world()
-        if (
-            world and self._needs_all_ranks and all_ranks_may_come
-        ):  # every rank may have lost its loader at this step
+        # Every rank may have lost its loader at this step.
+        if world and self._needs_all_ranks and all_ranks_may_come:
             point.group, point.patience = world.new_group(f"crash-{steps.taken}"), SIGTERM_PATIENCE_SECONDS
         else:
             point.alone = self._distributed

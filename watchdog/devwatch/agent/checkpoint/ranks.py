@@ -81,16 +81,14 @@ class _StoreGroup(Group):
         name = f"{self._questions}/values"
 
         def put(rank: int, value: object) -> None:
-            self._store.set(
-                f"{name}/{rank}", zlib.compress(pickle.dumps(value))
-            )  # a message's size is limited
+            # A message's size is limited.
+            self._store.set(f"{name}/{rank}", zlib.compress(pickle.dumps(value)))
 
         def take(rank: int) -> Any:
             packed = self._store.get(f"{name}/{rank}")
             self._store.delete_key(f"{name}/{rank}")
-            return pickle.loads(
-                zlib.decompress(packed)
-            )  # from the job's own ranks, as in torch's collectives
+            # From the job's own ranks, as in torch's collectives.
+            return pickle.loads(zlib.decompress(packed))
 
         def distribute() -> None:
             for rank, value in enumerate(reduce([take(rank) for rank in range(self.size)])):

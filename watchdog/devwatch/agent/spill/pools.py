@@ -82,9 +82,8 @@ class Pools:
         return [pool for pool in self.all if pool.device == device]
 
     def _open(self, device: int, shares: dict[int, int]) -> None:
-        devices.spill_bytes[device] = (
-            sum(shares.values()),
-        ) * 2  # pinning is slow, and the listener reports on
+        # Pinning is slow, and the listener reports on.
+        devices.spill_bytes[device] = (sum(shares.values()),) * 2
         try:
             for stream, share in shares.items():
                 self.all.append(Pool(device, stream, share))
@@ -129,9 +128,8 @@ def _shares_of_streams(device: int, size: int) -> dict[int, int]:
         if is_ordinary and segment["device"] == device and segment["segment_type"] == "large":
             cached[segment["stream"]] += segment["total_size"] - segment["allocated_size"]
     if current := cuda.current_stream(device).cuda_stream:
-        cached[0] += (
-            cached.total() or 1
-        )  # it may be only warming up for a graph, and evaluate on the default one
+        # It may be only warming up for a graph, and evaluate on the default one.
+        cached[0] += cached.total() or 1
     shares = {stream: size * part // (2 * cached.total()) for stream, part in cached.items() if part}
     others = {s: share for s, share in shares.items() if s != current and share >= LEAST_POOL_BYTES}
     return {current: size - sum(others.values()), **others}

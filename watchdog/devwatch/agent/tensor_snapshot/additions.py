@@ -100,9 +100,8 @@ def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
         for target in (part for whole in node.targets for part in getattr(whole, "elts", [whole])):
             is_new_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant)
             last_call = _name(getattr(node.value, "func", node))
-            if is_new_entry or (
-                _name(target) in read and last_call != "detach"
-            ):  # as in `total = total + loss`
+            # As in `total = total + loss`.
+            if is_new_entry or (_name(target) in read and last_call != "detach"):
                 yield target, is_new_entry or last_call in _JOINERS
 
 
