@@ -73,11 +73,10 @@ def test_a_neighbour_that_takes_the_gpu_is_blamed(devwatch, start, tmp_path):
     assert neighbour.process.poll() is None
 
 
-def test_a_leak_on_a_gpu_that_cannot_be_read_is_unknown(devwatch, tmp_path):
+def test_an_unseen_leak_on_a_gpu_that_cannot_be_read_is_unknown(devwatch, tmp_path):
     source = """
-        kept = []
         while True:
-            kept.append(take(8))
+            torch.cuda.caching_allocator_alloc(take(20).nbytes)  # as an extension would: no variable holds it
             step()
     """
     broken = {"LD_LIBRARY_PATH": str(write(tmp_path / "broken/libnvidia-ml.so.1", "no library").parent)}

@@ -224,7 +224,9 @@ def _neighbour(evidence: Evidence, reading: Reading) -> Cause | None:
             Cause("neighbour") if is_share_reliable and evidence.job_use < (reading.used or 0) / 2 else None
         )
     taken = evidence.job_use - (evidence.job_use_in(evidence.during(rise)[0]) or 0)
-    return Cause("neighbour", rise) if taken < rise.amount / 2 else None
+    # A driver's figures for the pool and for the job may be a sample apart, so others must still hold it.
+    others = (reading.used or 0) - evidence.job_use
+    return Cause("neighbour", rise) if taken < rise.amount / 2 <= others else None
 
 
 def _within_one_step(evidence: Evidence) -> Rise | None:

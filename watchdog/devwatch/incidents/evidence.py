@@ -250,7 +250,7 @@ class Evidence:
         """Whether the job ended by itself, and not of memory, after nothing but saves and released caches."""
         if self.end is None or self.end.status is None or self.was_stopped or self._died_suspiciously():
             return False
-        if self.only_spilled or self.only_collected or self.worker_restarts or self.followed_other_node:
+        if self.first("spilled") or self.only_collected or self.worker_restarts or self.followed_other_node:
             return False
         actions = [a for a in self.finished_actions() if a.get("detail") != NOT_NEEDED.detail]
         is_mild = (a.get("action") in _PRECAUTIONS and a.get("detail") != "dry run" for a in actions)
