@@ -15,7 +15,7 @@ with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
     os.environ["DEVWATCH_SOCKET"] = f"{scratch}/daemon.sock"
     # The figures would mean nothing if the job ran without its spill.
     probe = subprocess.run(
-        [*job_cost.EXEC, *FLAGS, "--", sys.executable, "-c", PROBE], stderr=subprocess.PIPE, check=False
+        [*job_cost.EXEC, "-v", *FLAGS, "--", sys.executable, "-c", PROBE], stderr=subprocess.PIPE, check=False
     )
     if b"spill_ready" not in probe.stderr:
         sys.exit(f"there is no spill here:\n{probe.stderr.decode()}")

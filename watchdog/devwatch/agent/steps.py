@@ -64,7 +64,8 @@ class Steps:
         self._pass_ended = True
 
     def knows(self, optimizer: Any) -> bool:
-        return optimizer in self._turns
+        latest = self._latest  # this runs at every step, and a weak dictionary is slow
+        return (latest is not None and latest.optimizer() is optimizer) or optimizer in self._turns
 
     def is_outer(self, optimizer: Any) -> bool:
         return optimizer in self._turns and not self._turns[optimizer].is_inner
@@ -112,7 +113,8 @@ class Steps:
         self._depth = max(0, self._depth - 1)
         if self._depth or not self._counting:
             return False
-        turn = self._turns.get(optimizer) or self._add(optimizer)
+        if (turn := self._latest) is None or turn.optimizer() is not optimizer:
+            turn = self._turns.get(optimizer) or self._add(optimizer)
         self.thread, self._pass_ended = threading.get_ident(), False
         if turn.is_inner:
             self._inner = turn

@@ -42,10 +42,11 @@ class WeightSample:
 
     def _read(self) -> Any:
         weight = self._weight() if self._weight else None
-        if weight is None or not weight.data_ptr():  # FSDP frees a weight's storage between uses
+        if weight is None or not (address := weight.data_ptr()):  # FSDP frees a weight between uses
             return None
         if weight.is_cpu:
-            return ctypes.string_at(weight.data_ptr(), min(weight.nbytes, _WEIGHT_BYTES))
+            # Unlike ctypes.string_at, this makes no foreign call, which is slow on cold caches.
+            return (ctypes.c_char * min(weight.nbytes, _WEIGHT_BYTES)).from_address(address).raw
         if devices.capturing():
             return None
         count = min(weight.nbytes, _WEIGHT_BYTES) // weight.itemsize
