@@ -245,6 +245,8 @@ def _is_worth_telling(action: Mapping[str, Any], evidence: Evidence) -> bool:
         return False
     if outcome == "done":
         return True
+    if evidence.end and evidence.end.status == 0 and "connection to process" in detail:  # it finished first
+        return False
     if name == "checkpoint":  # `_checkpoint` tells of one that failed after the last good save
         return not resuming.last_save(evidence)
     if name == "empty_cache" and (evidence.was_stopped or detail.startswith("the job has no agent")):
