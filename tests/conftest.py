@@ -14,6 +14,7 @@ from tests.support import DEVWATCH, MARK, Running, is_alive, marked, wait_until
 from tests.support.jobs import hog
 
 BYSTANDER_MIB = 800
+tempfile.gettempdir()  # it remembers its first answer, which must not be the TMPDIR of one test
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 # A shell has its background commands ignore these, and every job that a test starts would inherit that.
