@@ -1,1 +1,1 @@
-from tests.agent.conftest import job, new_supervisor, supervisor  # noqa: F401
+from tests.agent.conftest import imported, job, new_supervisor, supervisor  # noqa: F401

@@ -48,9 +48,10 @@ def test_saving_a_gibibyte_raises_peak_memory_by_under_five_percent(job, supervi
     supervisor.checkpoints()[0].unlink()
 
 
-def test_a_model_compiled_by_inductor_resumes_bit_for_bit(job, supervisor):
+def test_a_model_compiled_by_inductor_resumes_bit_for_bit(job, supervisor, tmp_path):
     original = job("loops.py", "inductor", fresh=True)
     saved = load(supervisor.ask()["detail"])
     assert (saved["exact"], len(saved["models"])) == (True, 1)
     wait_for_step(original, saved["step"] + 5)
-    assert_goes_on_alike(job("loops.py", "inductor", "resume", fresh=True), original, saved["step"])
+    (tmp_path / "resume").touch()
+    assert_goes_on_alike(job("loops.py", "inductor", fresh=True), original, saved["step"])
