@@ -1,12 +1,17 @@
 """`--name` and `--save-on`, as a scheduler uses them."""
 
+import os
+import shlex
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 from devwatch.config import loading, settings
-from tests.support import write
+from tests.support import REPOSITORY, write
+from tests.support.jobs import hog
+from tests.test_docs import blocks
 
 JOB = """
     import os, time, torch, devwatch
@@ -80,3 +85,22 @@ def test_a_bad_value_is_refused_before_the_job_starts(devwatch, flag, value, hin
 def test_save_on_outlasts_a_reload_and_yields_to_the_files_own_rule(reloaded, rule):
     config = loading.parse(reloaded.encode(), None, settings.resolve({"save_on": "TERM"}).overrides)
     assert [rule.name for rule in config.rules if rule.on_signal and rule.saves] == [rule]
+
+
+@pytest.mark.parametrize(("take", "requeues"), [(200, 1), (0, 0)], ids=["leaking", "healthy"])
+def test_the_slurm_recipe_requeues_a_job_once_its_restarts_are_used_up(
+    start, tmp_path, bystander, take, requeues
+):
+    """With stand-ins for Slurm's commands. The system tests run it on the real ones."""
+    write(tmp_path / "srun", '#!/bin/sh\nerrors=${1#--error=}; shift; exec "$@" 2> "$errors"').chmod(0o755)
+    write(tmp_path / "scontrol", '#!/bin/sh\necho "scontrol $*"').chmod(0o755)
+    command = shlex.join(map(str, hog("--take", take, "--stay", 1)))
+    recipe = blocks(REPOSITORY / "docs/recipes.md", "sh")[0].replace("python train.py", command)
+    environment = {
+        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "SCRATCH": str(tmp_path),
+        "SLURM_JOB_ID": "7",
+        "DEVWATCH_LIMIT": "100MiB",
+    }
+    job = start("bash", "-c", recipe, env=environment)
+    assert (job.wait(), job.stdout.count("scontrol requeue 7")) == (75 * requeues, requeues), job.stderr
