@@ -278,3 +278,16 @@ def test_an_agent_that_is_quicker_than_its_supervisor_is_admitted_at_its_first_t
     job = f"import devwatch, time; devwatch.attach(); time.sleep(3); print({connections})"
     run = devwatch("exec", "--", sys.executable, "-c", job)
     assert (run.wait(), run.stdout) == (0, "1\n")
+
+
+@pytest.mark.parametrize("is_suspended", [True, False], ids=["suspended", "running"])
+def test_a_stop_sends_sigcont_only_to_a_suspended_job(devwatch, tmp_path, is_suspended):
+    config = rule(tmp_path, 'watch = "job"\nfree_below = "20MiB"\nfor = "3s"\nactions = ["stop"]')
+    job = hog("--start", 85, "--on-term", "save", "--report", "SIGCONT")
+    run = devwatch("exec", "--limit", "105MiB", "--config", config, "--", *job)
+    [pid] = pids_of(run)
+    if is_suspended:
+        os.kill(pid, signal.SIGSTOP)
+    assert run.wait() == 75
+    assert "saved" in run.stdout
+    assert is_suspended or "got SIGCONT" not in run.stdout

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from devwatch.sources.job import Measurement, TreeMemory, measure
+from devwatch.sources.kernel_files import read_optional
 from devwatch.sources.shm import find_shm
 from tests.support import MiB, wait_until, write
 from tests.support.jobs import hog, pids_of, unique_name
@@ -21,6 +22,18 @@ def measured(pids):
 def test_pages_that_forked_workers_share_count_once(start):
     pids = pids_of(start(*hog("--start", 100, "--workers", 4)))
     assert measured(pids).estimate(pids) == pytest.approx(110 * MiB, abs=12 * MiB)
+
+
+def test_a_walk_that_skips_the_heap_is_not_believed(start, monkeypatch):
+    pids = pids_of(start(*hog("--start", 100, "--workers", 1)))
+    short_walks = [b"Pss_Anon: 2048 kB\nAnonymous: 2048 kB\nSwap: 0 kB\n"] * 2
+
+    def read(path):
+        return short_walks.pop() if "rollup" in path and short_walks else read_optional(path)
+
+    monkeypatch.setattr("devwatch.sources.job.read_optional", read)
+    assert measured(pids).estimate(pids) == pytest.approx(110 * MiB, abs=12 * MiB)
+    assert not short_walks
 
 
 def test_growth_shows_between_measurements(start, tmp_path):

@@ -64,3 +64,23 @@ def test_a_leak_is_still_stopped_when_the_output_disk_is(guest, fault):
         guest.run("umount /mnt")
     assert (outcome.ending, outcome.status) == ("saved", 75), outcome.output
     assert "Traceback" not in outcome.output
+
+
+def test_a_job_that_maps_memory_all_the_time_is_measured_whole(guest):
+    """The guest's kernel skips mappings in smaps_rollup when the process holds up the walk."""
+    script = """
+        import mmap, os, time
+        from devwatch.sources.job import Measurement, measure
+        if not (child := os.fork()):
+            kept = [bytearray(b"x") * (1 << 20) for _ in range(150)]
+            os.close(os.open("job.full", os.O_CREAT))
+            while True:
+                mmap.mmap(-1, 1 << 16, flags=mmap.MAP_PRIVATE).close()
+        while not os.path.exists("job.full"):
+            time.sleep(0.1)
+        sizes = [measure([os.getpid(), child], None, Measurement()).shares[child].private for _ in range(200)]
+        os.kill(child, 9)
+        print(sum(size >= 150 << 20 for size in sizes))
+    """
+    guest.write("job.py", script)
+    assert int(guest.run("/opt/devwatch/bin/python job.py")) >= 180

@@ -6,6 +6,7 @@ import anyio
 
 from devwatch.model import Result
 from devwatch.policy.messages import Ended, Terminate, Terminated
+from devwatch.processes.process import is_suspended
 from devwatch.processes.program import Program
 from devwatch.processes.tree import signal_all, wait_for_exit
 
@@ -23,7 +24,8 @@ async def terminate(program: Program, command: Terminate) -> Terminated | Ended:
     else:  # both are found before the first signal, since the tree falls apart as its shells die
         targets, savers = program.to_terminate(), program.savers()
         signal_all(targets, signal.SIGTERM)
-        signal_all(targets, signal.SIGCONT)  # a suspended job could not handle it
+        # A suspended job could not handle it. In any other, SIGCONT would start an inspector during its save.
+        signal_all(list(filter(is_suspended, targets)), signal.SIGCONT)
         awaited = [*targets, *savers]
     with anyio.move_on_after(command.timeout) as grace:
         await wait_for_exit(awaited)

@@ -50,6 +50,13 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def is_suspended(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False
+
+
 def has_memory(process: psutil.Process) -> bool:
     try:
         return process.memory_info().rss > 0

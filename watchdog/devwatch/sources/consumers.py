@@ -17,6 +17,7 @@ from devwatch.sources.shm_share import writable_files
 _GROWTH_INTERVAL = 0.2
 _CANDIDATES = 20
 _NOTABLE_GROWTH, _NOTABLE_SIZE = 8 << 20, 64 << 20
+_NOTABLE_SHARE = 1 / 20  # of a small pool
 _YOUNG_SECONDS = 60
 
 
@@ -39,7 +40,8 @@ def find_consumer(reading: Reading, besides: Collection[int]) -> Consumer | None
             process, size = psutil.Process(pid), _size(pid, reading)
             growth = size - sizes[pid] if size - sizes[pid] >= _NOTABLE_GROWTH else 0
             young = size >= _NOTABLE_SIZE and time.time() - process.create_time() < _YOUNG_SECONDS
-            ranked.append(((growth, young, size), Consumer(pid, process.name(), size)))
+            if growth or size >= min(_NOTABLE_SIZE, (reading.total or 0) * _NOTABLE_SHARE):
+                ranked.append(((growth, young, size), Consumer(pid, process.name(), size)))
     return max(ranked)[1] if ranked else None
 
 

@@ -23,6 +23,7 @@ from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
 
 _ANONYMOUS = re.compile(rb"\nAnonymous: +(\d+) kB")
+_MOST_WALKS, _WHOLE_WALK_SHARE = 8, 0.9
 
 
 class Holding(NamedTuple):
@@ -108,8 +109,8 @@ def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Mea
                 inherited[pid] = earlier.inherited.get(pid, anonymous) if _is_fork(pid, pids) else 0
                 shares[pid] = Holding(max(0, anonymous - inherited[pid]), 0)
             else:
-                resident[pid] = holding_of(pid) or holding  # again, as close in time to the PSS as can be
-                shares[pid] = _proportional(pid, holding)
+                resident[pid], rollup = _walk(pid, holding)
+                shares[pid] = _proportional(rollup, holding)
     # A process that left in mid-pass has handed its share of the common pages to those read after it.
     shares = {pid: share for pid, share in shares.items() if holding_of(pid)}
     mapped = sum(share.shared for share in shares.values())
@@ -134,8 +135,21 @@ def _is_fork(pid: int, pids: Collection[int]) -> bool:
     )
 
 
-def _proportional(pid: int, resident: Holding) -> Holding:
-    rollup = read_optional(f"/proc/{pid}/smaps_rollup")
+def _walk(pid: int, resident: Holding) -> tuple[Holding, bytes]:
+    """RSS, and smaps_rollup as close in time to it as can be.
+
+    Some kernels, such as Debian 12's, skip a mapping if the process maps memory meanwhile. That may be its whole
+    heap, so a walk that finds far fewer pages than RSS is repeated.
+    """
+    for _ in range(_MOST_WALKS):
+        resident, rollup = holding_of(pid) or resident, read_optional(f"/proc/{pid}/smaps_rollup")
+        found = _holding_in(rollup, "Anonymous", "Swap", "Pss_Shmem")
+        if found is None or found.private >= resident.private * _WHOLE_WALK_SHARE:
+            break
+    return resident, rollup
+
+
+def _proportional(rollup: bytes, resident: Holding) -> Holding:
     undivided = Holding(min(kernel_files.field(rollup, "Pss") or 0, resident.private), 0)  # before Linux 5.3
     return _holding_in(rollup, "Pss_Anon", "SwapPss", "Pss_Shmem") or undivided
 

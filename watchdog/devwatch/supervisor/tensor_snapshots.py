@@ -14,7 +14,7 @@ from devwatch.incidents.entries import Entry, TensorSnapshot, TensorSnapshotEntr
 from devwatch.ipc.peers import Peer
 from devwatch.policy import snapshots
 from devwatch.processes.job import LiveJob
-from devwatch.processes.process import handles, send_signal
+from devwatch.processes.process import handles, is_suspended, send_signal
 from devwatch.supervisor.monitor import Monitor
 
 GAPS = (0.1, 0.5, 5.0, 50.0)  # the job may have a second left, or a day
@@ -100,5 +100,5 @@ def _start_inspector(job: LiveJob) -> None:
     largest = max(job.tree.members.values(), key=lambda process: sizes.get(process.pid, 0), default=None)
     with contextlib.suppress(psutil.Error, PermissionError):
         is_waiting = largest and not job.agents and handles(largest, signal.SIGCONT)
-        if largest and is_waiting and largest.status() != psutil.STATUS_STOPPED:
+        if largest and is_waiting and not is_suspended(largest):
             send_signal(largest, signal.SIGCONT)
