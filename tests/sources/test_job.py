@@ -24,9 +24,10 @@ def test_pages_that_forked_workers_share_count_once(start):
     assert measured(pids).estimate(pids) == pytest.approx(110 * MiB, abs=12 * MiB)
 
 
-def test_a_walk_that_skips_the_heap_is_not_believed(start, monkeypatch):
+@pytest.mark.parametrize("found", [2, 100], ids=["the heap", "a small mapping"])
+def test_a_walk_that_skips_pages_is_not_believed(start, monkeypatch, found):
     pids = pids_of(start(*hog("--start", 100, "--workers", 1)))
-    short_walks = [b"Pss_Anon: 2048 kB\nAnonymous: 2048 kB\nSwap: 0 kB\n"] * 2
+    short_walks = [b"Pss_Anon: 2048 kB\nAnonymous: %d kB\nSwap: 0 kB\n" % (found << 10)] * 2
 
     def read(path):
         return short_walks.pop() if "rollup" in path and short_walks else read_optional(path)

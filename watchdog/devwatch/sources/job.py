@@ -23,7 +23,9 @@ from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
 
 _ANONYMOUS = re.compile(rb"\nAnonymous: +(\d+) kB")
-_MOST_WALKS, _WHOLE_WALK_SHARE = 8, 0.9
+_MOST_WALKS = 8
+# A walk may differ from RSS by this much. More would hide the growth by which a job is blamed.
+_SLACK_SHARE, _LEAST_SLACK, _MOST_SLACK = 0.01, 2 << 20, 64 << 20
 
 
 class Holding(NamedTuple):
@@ -139,14 +141,20 @@ def _walk(pid: int, resident: Holding) -> tuple[Holding, bytes]:
     """RSS, and smaps_rollup as close in time to it as can be.
 
     Some kernels, such as Debian 12's, skip a mapping if the process maps memory meanwhile. That may be its whole
-    heap, so a walk that finds far fewer pages than RSS is repeated.
+    heap, so a walk that finds fewer pages than RSS is repeated.
     """
     for _ in range(_MOST_WALKS):
         resident, rollup = holding_of(pid) or resident, read_optional(f"/proc/{pid}/smaps_rollup")
         found = _holding_in(rollup, "Anonymous", "Swap", "Pss_Shmem")
-        if found is None or found.private >= resident.private * _WHOLE_WALK_SHARE:
+        # RSS is read again, in case the process has freed the pages.
+        if found is None or _is_whole(found, resident) or _is_whole(found, holding_of(pid) or found):
             break
     return resident, rollup
+
+
+def _is_whole(found: Holding, resident: Holding) -> bool:
+    slack = min(max(resident.private * _SLACK_SHARE, _LEAST_SLACK), _MOST_SLACK)
+    return found.private >= resident.private - slack
 
 
 def _proportional(rollup: bytes, resident: Holding) -> Holding:
