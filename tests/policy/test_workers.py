@@ -5,7 +5,7 @@ import pytest
 from devwatch.config import loading
 from devwatch.config.schema import Checkpoint, Kill, Stop
 from devwatch.model import Result
-from devwatch.policy import lifecycle, programs
+from devwatch.policy import lifecycle, programs, timing
 from devwatch.policy import messages as m
 from devwatch.policy.lifecycle import JobState, Phase
 from tests.policy.test_lifecycle import DONE, KILL, Job, job_in, pool, request
@@ -119,3 +119,9 @@ def test_an_overridden_default_rule_keeps_its_meaning():
     config = loading.parse(b'[[rule]]\nname = "stop a fast leak"\nfree_below = "20%"', None)
     restarting = [rule.name for rule in config.rules if rule.restart_workers_first]
     assert restarting == ["stop a slow leak", "stop a job over its env limit"]
+
+
+@pytest.mark.parametrize(("kind", "is_due"), [("job", False), ("cgroup", True), ("host", True)])
+def test_workers_are_replaced_sooner_where_the_kernel_allows_no_overdraft(kind, is_due):
+    pressure = m.Pressure("pool", kind, 1000 * MiB, 80 * MiB, seconds_left=6)
+    assert timing.is_last_moment_for_workers(pressure) == is_due

@@ -8,7 +8,8 @@ from devwatch.policy.messages import Pressure
 LAST_SHARE, LAST_BYTES, LAST_SECONDS = 0.025, 1280 << 20, 1.5
 # However slow the leak, the kernel thrashes or kills before its figure for free memory reaches 0.
 RESERVE_SHARE, RESERVE_BYTES = 0.01, 256 << 20
-WORKERS_SECONDS = 3.0  # before a pool runs out: enough to reach the next batch, and collect those under way
+WORKERS_SECONDS = 3.0  # before --limit: enough to reach the next batch, and collect those under way
+ENFORCED_WORKERS_SECONDS = 10.0  # the kernel allows no overdraft, and its last pages come slowly
 WAIT_SHARE, SHORTEST_WAIT_SECONDS = 1 / 3, 0.75
 EXACT_SAVE_SECONDS = 2.0  # the least wait for a step boundary, unless a stop is to follow
 MEASURING_SECONDS = 30.0  # reading a terabyte's page tables takes ten
@@ -36,7 +37,8 @@ def is_last_moment(pressure: Pressure) -> bool:
 
 def is_last_moment_for_workers(pressure: Pressure) -> bool:
     """A little before the stop that their restart stands in for."""
-    is_soon = pressure.seconds_left is not None and pressure.seconds_left < WORKERS_SECONDS
+    needed = WORKERS_SECONDS if pressure.kind == "job" else ENFORCED_WORKERS_SECONDS
+    is_soon = pressure.seconds_left is not None and pressure.seconds_left < needed
     return is_soon or pressure.room < min(pressure.total * RESERVE_SHARE, RESERVE_BYTES)
 
 
