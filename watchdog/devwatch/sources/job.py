@@ -23,8 +23,8 @@ from devwatch.sources.shm import Shm
 from devwatch.sources.shm_share import ShmShare, share_of
 
 _ANONYMOUS = re.compile(rb"\nAnonymous: +(\d+) kB")
-_MOST_WALKS = 8
-# A walk may differ from RSS by this much. More would hide the growth by which a job is blamed.
+_MAPPING_SIZES = re.compile(rb"\n(?:Rss|Pss|Anonymous|SwapPss): +(\d+) kB")  # in this order
+# The rollup may fall short of RSS by this much. More would hide the growth by which a job is blamed.
 _SLACK_SHARE, _LEAST_SLACK, _MOST_SLACK = 0.01, 2 << 20, 64 << 20
 
 
@@ -111,8 +111,8 @@ def measure(pids: Collection[int], shm: Shm | None, earlier: Measurement) -> Mea
                 inherited[pid] = earlier.inherited.get(pid, anonymous) if _is_fork(pid, pids) else 0
                 shares[pid] = Holding(max(0, anonymous - inherited[pid]), 0)
             else:
-                resident[pid], rollup = _walk(pid, holding)
-                shares[pid] = _proportional(rollup, holding)
+                resident[pid] = holding_of(pid) or holding  # again, as close in time to the PSS as can be
+                shares[pid] = _proportional(pid, resident[pid])
     # A process that left in mid-pass has handed its share of the common pages to those read after it.
     shares = {pid: share for pid, share in shares.items() if holding_of(pid)}
     mapped = sum(share.shared for share in shares.values())
@@ -137,29 +137,28 @@ def _is_fork(pid: int, pids: Collection[int]) -> bool:
     )
 
 
-def _walk(pid: int, resident: Holding) -> tuple[Holding, bytes]:
-    """RSS, and smaps_rollup as close in time to it as can be.
-
-    Some kernels, such as Debian 12's, skip a mapping if the process maps memory meanwhile. That may be its whole
-    heap, so a walk that finds fewer pages than RSS is repeated.
-    """
-    for _ in range(_MOST_WALKS):
-        resident, rollup = holding_of(pid) or resident, read_optional(f"/proc/{pid}/smaps_rollup")
-        found = _holding_in(rollup, "Anonymous", "Swap", "Pss_Shmem")
-        # RSS is read again, in case the process has freed the pages.
-        if found is None or _is_whole(found, resident) or _is_whole(found, holding_of(pid) or found):
-            break
-    return resident, rollup
-
-
-def _is_whole(found: Holding, resident: Holding) -> bool:
-    slack = min(max(resident.private * _SLACK_SHARE, _LEAST_SLACK), _MOST_SLACK)
-    return found.private >= resident.private - slack
-
-
-def _proportional(rollup: bytes, resident: Holding) -> Holding:
+def _proportional(pid: int, resident: Holding) -> Holding:
+    rollup = read_optional(f"/proc/{pid}/smaps_rollup")
     undivided = Holding(min(kernel_files.field(rollup, "Pss") or 0, resident.private), 0)  # before Linux 5.3
-    return _holding_in(rollup, "Pss_Anon", "SwapPss", "Pss_Shmem") or undivided
+    share = _holding_in(rollup, "Pss_Anon", "SwapPss", "Pss_Shmem") or undivided
+    # Some kernels, such as Debian 12's, leave a mapping out of the rollup if the process maps memory meanwhile.
+    # RSS is read again, in case the process has only freed the pages.
+    found = _holding_in(rollup, "Anonymous", "Swap", "Pss_Shmem")
+    if found and _is_short(found, resident) and _is_short(found, holding_of(pid) or found):
+        return share._replace(private=_proportional_by_mapping(pid))
+    return share
+
+
+def _is_short(found: Holding, resident: Holding) -> bool:
+    slack = min(max(resident.private * _SLACK_SHARE, _LEAST_SLACK), _MOST_SLACK)
+    return found.private < resident.private - slack
+
+
+def _proportional_by_mapping(pid: int) -> int:
+    """smaps does not split PSS by kind, so a mapping's anonymous pages get their part of it."""
+    sizes = [int(size) for size in _MAPPING_SIZES.findall(read_optional(f"/proc/{pid}/smaps"))]
+    mappings = zip(*(sizes[start::4] for start in range(4)), strict=False)
+    return sum(pss * anonymous // (rss or 1) + swapped for rss, pss, anonymous, swapped in mappings) << 10
 
 
 def _holding_in(content: bytes, anonymous: str, swapped: str, shared: str) -> Holding | None:
