@@ -273,18 +273,20 @@ class OwnSaves:
         ]
         self.taken: dict[float, int] = {}  # by the sample's time
         # malloc may keep what a save has freed. Later saves reuse that, so the leftovers do not add up.
-        kept, before, gained = 0, None, 0
+        kept = gained = 0
+        own_before = total_before = math.inf
         # A new worker may be sampled before its role is known.
         workers = {pid for entry in history.samples for pid in history.held_in(entry, "worker")}
         for entry in history.samples:
             held = history.held_in(entry)
             total, own = sum(held.values()), sum(size for pid, size in held.items() if pid not in workers)
             # Workers that exit leave their share of the common pages to the trainer, and the job gains nothing.
-            growth = 0 if before is None else max(0, min(own - before[0], total - before[1]))
+            growth = int(max(0, min(own - own_before, total - total_before)))
             if self.is_under_way(entry.time):
                 gained = growth
             else:
-                kept, before, gained = max(kept, min(gained, growth)), (own, total), 0
+                kept, gained = max(kept, min(gained, growth)), 0
+                own_before, total_before = own, total
             self.taken[entry.time] = kept + gained
 
     def is_under_way(self, time: float) -> bool:
