@@ -61,3 +61,16 @@ def test_jobs_under_other_execs_count_with_this_one(own, peers, is_blamed):
     world.follow(lambda t: 0.1 + own * t / 100, 79, others=lambda t: 0.1 + (1 - own) * t / 100)
     assert world.history
     assert bool(world.first("test")) == is_blamed
+
+
+@pytest.mark.parametrize(
+    ("loaded", "peers", "is_blamed"),
+    [(0.5, (0.62,), True), (0.5, (0.0,), False), (0.7, (0.87,), False)],
+    ids=["by a peer", "by another process", "by a peer, which left little"],
+)
+def test_a_leak_just_after_much_of_the_pool_was_taken(loaded, peers, is_blamed):
+    world = World(config_of('watch = "host"\nfree_below = "10%"\nactions = ["stop"]'))
+    world.job_fields = {"job": {"peer_shares": {"pool": (0.0,)}, "peer_shares_of_minute": {"pool": peers}}}
+    world.follow(lambda t: 0.1 + max(0, t - 20) / 50, 50, others=lambda t: loaded * min(1, t / 10))
+    assert world.history
+    assert bool(world.first("test")) == is_blamed

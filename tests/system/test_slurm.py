@@ -64,15 +64,16 @@ def test_a_job_that_exits_within_its_grace_time_is_requeued(slurm):
 
 
 def test_of_two_tasks_only_the_leaking_one_is_stopped_and_a_higher_status_hides_no_requeue(slurm):
+    """The calm task has just taken more than the leaking one will have by its stop."""
     slurm.guest.write(
         f"{FOLDER}/task.sh",
         f"""
         echo "task $SLURM_PROCID has $DEVWATCH_RUN_DIR"
         case $SLURM_PROCID-$SLURM_RESTART_COUNT in
             0-) exec {HOG} {SAVES} --take 2000 --rate 15 --when calm ;;
-            1-) {HOG} --start 150 > calm.out &
+            1-) {HOG} --start 185 > calm.out &
                 until grep -q taken calm.out; do sleep 1; done; sleep 10; touch calm
-                until grep -q restarts_ended slurm-*.err; do sleep 1; done
+                until grep -q 'stopped .*status=' slurm-*.err; do sleep 1; done
                 kill $! && echo "the calm task lived"; exit 137 ;;
         esac
         """,

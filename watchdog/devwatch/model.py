@@ -81,8 +81,9 @@ class Job:
     protected: bool = False
     cached: Mapping[str, int] = field(default_factory=dict)  # by pool: reserved, with no live tensor in it
     failed_allocations: Mapping[str, int] = field(default_factory=dict)  # by pool, since it started
-    # By pool: the share of its recent fall that each job under another `exec` has taken.
+    # By pool: what each job under another `exec` took of the last stretch of its fall, and of the last minute.
     peer_shares: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    peer_shares_of_minute: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     worker_restarts: int = 0  # how often devwatch has replaced workers of its
     caught_errors: Mapping[str, int] = field(default_factory=dict)  # by pool: out-of-memory errors so far
     leaked: Mapping[str, int] = field(default_factory=dict)  # by pool: bytes, while a leak is behind those

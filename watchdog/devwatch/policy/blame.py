@@ -15,6 +15,9 @@ from devwatch.model import Job
 STRETCH_SHARE, LONGEST_STRETCH = 1 / 20, 256 << 20  # long enough to stand out from the noise
 MOST_MARKS = 256
 RECENT_SECONDS = 60.0
+SHARE_LAPSES_AFTER = (
+    10.0  # an `exec` renews its shares only while it sees the pool fall near one of its own lines
+)
 CONSUMER_SHARE = 1 / 4  # a job that took this much of each of the last two stretches is a consumer too
 
 
@@ -25,6 +28,13 @@ class Mark(NamedTuple):
 
 
 Trail = tuple[Mark, ...]  # falling; the last is the present
+
+
+class Shares(NamedTuple):
+    """How much of a pool's fall one job took, from 0 to 1."""
+
+    of_stretch: float = 0.0
+    of_minute: float = 0.0
 
 
 def extend(trail: Trail, now: float, left: int, total: int, jobs: Sequence[Job], pool: str) -> Trail:
@@ -49,7 +59,9 @@ def suspect(jobs: Sequence[Job], trail: Trail, total: int, used: int, pool: str)
         return largest if present.use[largest.id] > used / 2 else None
     growth = _growth(starts[0], present)
     worst = max(measured, key=lambda job: growth[job.id])
-    if not all(_outgrew_other_processes(worst, start, present, pool) for start in starts):
+    of_stretch = worst.peer_shares.get(pool, ())
+    spans = zip(starts, (of_stretch, worst.peer_shares_of_minute.get(pool, of_stretch)), strict=False)
+    if not all(_outgrew_other_processes(worst, start, present, peers) for start, peers in spans):
         return None
     if not _last_stretches(trail, total, 1):
         return worst
@@ -72,12 +84,12 @@ def first_to_end(suspect: Job, covered: Sequence[Job], trail: Trail, total: int)
     return min(consumers, key=lambda job: (job.protected, job.priority), default=None)
 
 
-def share_of_fall(job: str, trail: Trail, total: int) -> float:
-    """How much of the pool's recent fall the job took, from 0 to 1."""
-    present = trail[-1]
-    starts = _starts(trail, total) if job in present.use else ()
-    shares = ((present.use[job] - start.use[job]) / (start.left - present.left) for start in starts)
-    return min(1.0, max(0.0, min(shares, default=0.0)))
+def shares_of_fall(job: str, trail: Trail, total: int) -> Shares:
+    present, starts = trail[-1], _starts(trail, total)
+    if not starts or job not in present.use:
+        return Shares()
+    shares = [(present.use[job] - start.use[job]) / (start.left - present.left) for start in starts]
+    return Shares(*(min(1.0, max(0.0, share)) for share in (shares[0], shares[-1])))
 
 
 def _stretch(total: int) -> float:
@@ -99,10 +111,10 @@ def _growth(start: Mark, present: Mark) -> dict[str, int]:
     return {job: use - start.use[job] for job, use in present.use.items()}
 
 
-def _outgrew_other_processes(job: Job, start: Mark, present: Mark, pool: str) -> bool:
+def _outgrew_other_processes(job: Job, start: Mark, present: Mark, peer_shares: Sequence[float]) -> bool:
     """Jobs under other `exec`s count with this one, if it grows at least half as fast as the worst of them."""
     growth, fall = _growth(start, present), start.left - present.left
-    peers = [share * fall for share in job.peer_shares.get(pool, ())]
+    peers = [share * fall for share in peer_shares]
     others = fall - sum(growth.values()) - sum(peers)
     own = growth[job.id]
     return own > 0 and own >= max(peers, default=0) / 2 and own + sum(peers) > others

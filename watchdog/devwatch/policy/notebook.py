@@ -50,7 +50,7 @@ def observe(seen: CellMemory, sample: Sample) -> CellMemory:
         if (
             distance < 0
             and held - trail[0].use[kernel.id] > _allowance(reading.kind, total, trail[0].left)
-            and blame.share_of_fall(kernel.id, trail, total) >= blame.CONSUMER_SHARE
+            and min(blame.shares_of_fall(kernel.id, trail, total)) >= blame.CONSUMER_SHARE
         ):
             exhausted = reading
     return CellMemory(trails, held, peak, steps, gap, exhausted)

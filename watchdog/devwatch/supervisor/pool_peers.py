@@ -1,6 +1,6 @@
 """How the `exec`s of one user find out that they are filling a pool together, and agree on one job to end.
 
-Each publishes its job's share of the pool's recent fall, in a file that it keeps locked while it lives. The
+Each publishes its job's shares of the pool's recent fall, in a file that it keeps locked while it lives. The
 policy counts the others' shares with its own. Whoever then holds the pool's lock may end its job.
 """
 
@@ -27,7 +27,6 @@ from devwatch.threads import off_loop
 
 EXCHANGE_SECONDS = 0.1
 LOCKING_SECONDS = URGENT_SECONDS = 0.5
-STALE_SECONDS = 10.0  # an `exec` renews its share only while it sees the pool fall near one of its own lines
 
 
 class PoolPeers:
@@ -79,9 +78,9 @@ class PoolPeers:
         for current in self._monitor.pace.pressing:
             reading = current.pool.reading
             if reading.kind != "job" and job.state.this_try.exit is None:
-                share = blame.share_of_fall(job.id, current.trail, current.pool.total)
+                own = blame.shares_of_fall(job.id, current.trail, current.pool.total)
                 with self._sharing():
-                    shares = await off_loop(partial(self._exchange, reading, share))
+                    shares = await off_loop(partial(self._exchange, reading, own))
                     job.peer_shares = job.peer_shares | {reading.pool: shares}
         await anyio.sleep(EXCHANGE_SECONDS)
         self._is_exchanging = False
@@ -95,23 +94,23 @@ class PoolPeers:
             self._locks[path] = descriptor
         return True
 
-    def _exchange(self, pool: Reading, share: float) -> tuple[float, ...]:
+    def _exchange(self, pool: Reading, taken: blame.Shares) -> tuple[blame.Shares, ...]:
         stem, shares = _stem(pool), []
         if (own := stem.with_suffix(f".{self._id}.share")) not in self._published:
             descriptor, draft = tempfile.mkstemp(dir=stem.parent)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             Path(draft).rename(own)
             self._published[own] = descriptor
-        os.pwrite(self._published[own], b"%.3f" % share, 0)
+        os.pwrite(self._published[own], b"%.3f %.3f" % taken, 0)
         now = os.fstat(self._published[own]).st_mtime  # by the folder's clock, which may be a file server's
         for path in set(stem.parent.glob(f"{stem.name}.*.share")) - {own}:
             with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
                 if _try_lock(file.fileno(), fcntl.LOCK_SH):
                     path.unlink()
-                elif now - os.fstat(file.fileno()).st_mtime > STALE_SECONDS:
-                    shares.append(0.0)  # it was of an earlier fall
+                elif now - os.fstat(file.fileno()).st_mtime > blame.SHARE_LAPSES_AFTER:
+                    shares.append(blame.Shares())  # it was of an earlier fall
                 else:
-                    shares.append(float(file.read()))
+                    shares.append(blame.Shares(*map(float, file.read().split())))
         return tuple(shares)
 
 
