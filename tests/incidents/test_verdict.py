@@ -145,6 +145,13 @@ def test_a_small_growing_neighbour_is_blamed_and_not_the_large_steady_job():
     assert (verdict.kind, verdict.facts["neighbour"]) == ("neighbour", "rsync (PID 7), which held 3.0 GiB")
 
 
+@pytest.mark.parametrize(("loaded", "cause"), [(9 * GiB, "leak"), (13 * GiB, "neighbour")])
+def test_a_job_that_grows_until_it_is_killed_just_after_a_neighbour_has_loaded(loaded, cause):
+    run = Simulation().run(20, GiB, others=lambda t: loaded * min(1, t / 10))
+    run.run(20, lambda t: GiB + (15 * GiB - loaded) * t / 20, others=loaded)
+    assert verdict_on(run.exit(-9, oom_kill_ago=0)).finding.cause.kind == cause
+
+
 def test_the_daemons_incident_on_a_pool_blames_no_job():
     run = Simulation().run(999, GiB, others=lambda t: t * 30 * MiB, until=SLOW).record()
     run.header.command = "run"

@@ -9,6 +9,7 @@ from devwatch.incidents.diagnosis.growth import Rise
 from devwatch.incidents.diagnosis.holders import Suspect
 
 AMPLE_SHARE = 1 / 4  # with this much free, nothing was too much for the pool
+LEAKING_SHARE = 1 / 3  # a job that kept growing, and took this much of a rise, is not cleared by a neighbour
 MAX_FILL_SECONDS = 5.0
 
 
@@ -42,6 +43,9 @@ def neighbour(evidence: Evidence) -> Finding | None:
         is_share_reliable = signs.is_tight(reading) or not evidence.was_oom_killed
         return Finding(causes.NEIGHBOUR) if is_share_reliable and evidence.job_use < others else None
     taken = evidence.job_use - (evidence.job_use_in(evidence.during(rise)[0]) or 0)
+    own = growth.rise_if_any(evidence.job_series)
+    if own and own.shape == "climb" and taken >= rise.amount * LEAKING_SHARE:
+        return None
     # A driver's figures for the pool and for the job may be a sample apart, so others must still hold it.
     return Finding(causes.NEIGHBOUR, rise) if taken < rise.amount / 2 <= others else None
 
