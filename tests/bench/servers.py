@@ -3,7 +3,7 @@
 Every case runs at the same time, with two workers of a FastAPI app that takes 10 s to load. The servers' own options
 are tuned to this very leak, for the same memory. devwatch has its default rules. For a leak on a GPU:
 
-    python -m tests.bench.servers --gpu gunicorn uvicorn granian
+    .venv-gpu/bin/python -m tests.bench.servers --gpu gunicorn uvicorn granian
 """
 
 import argparse
