@@ -15,9 +15,7 @@ from devwatch.model import Job
 STRETCH_SHARE, LONGEST_STRETCH = 1 / 20, 256 << 20  # long enough to stand out from the noise
 MOST_MARKS = 256
 RECENT_SECONDS = 60.0
-SHARE_LAPSES_AFTER = (
-    10.0  # an `exec` renews its shares only while it sees the pool fall near one of its own lines
-)
+SHARE_LAPSES_AFTER = 10.0  # seconds; an `exec` renews its shares only while the pool falls near its lines
 CONSUMER_SHARE = 1 / 4  # a job that took this much of each of the last two stretches is a consumer too
 
 
