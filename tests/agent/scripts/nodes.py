@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from parts import fingerprint, network, seed
+from parts import fingerprint, leave_group, network, seed
 
 import devwatch
 
@@ -44,5 +44,4 @@ for step in range(first, STEPS):
         leaked.append(torch.ones(4 << 20, dtype=torch.uint8))
         time.sleep(0.05)
 print(f"weights {fingerprint(model.state_dict())}\n", end="")
-dist.barrier()
-dist.destroy_process_group()
+leave_group(model)

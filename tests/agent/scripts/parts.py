@@ -1,5 +1,6 @@
 """What the test jobs share. None of it knows of devwatch."""
 
+import atexit
 import collections
 import hashlib
 import itertools
@@ -80,3 +81,10 @@ class Quantised(torch.nn.Linear):
     def _save_to_state_dict(self, destination, prefix, keep_vars):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight.absmax"] = torch.ones(1)
+
+
+def leave_group(model):
+    """torch can deadlock if freeing a DDP model frees its gloo group, and `runpy` frees a script's variables."""
+    atexit.register(id, model)  # only to keep it
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

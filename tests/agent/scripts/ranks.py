@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from parts import batch, fingerprint, network, paced, seed
+from parts import batch, fingerprint, leave_group, network, paced, seed
 
 dist.init_process_group("gloo")
 rank, kind = dist.get_rank(), sys.argv[1]
@@ -53,5 +53,4 @@ for number in numbers:
         raise torch.OutOfMemoryError("raised by the test")
     if number == 20 and "lose-loader" in sys.argv:
         raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Terminated.")
-dist.barrier()
-dist.destroy_process_group()
+leave_group(model)
