@@ -3,6 +3,7 @@
 import mmap
 import os
 import stat
+import subprocess
 from pathlib import Path
 
 import anyio
@@ -15,7 +16,7 @@ from devwatch.processes.swap.outcomes import Reason
 from devwatch.processes.swap.pieces import CELL
 from devwatch.sources import kernel_files
 from tests.processes.swap.jobs import Job, move, preloading, started_swap
-from tests.support import MiB
+from tests.support import MiB, write
 
 KINDS = {
     "one huge allocation": "kept = [data(40 * MiB)]",
@@ -28,6 +29,20 @@ KINDS = {
         thread.join()
     """,
 }
+
+# Debian's and Ubuntu's Pythons are not position independent, so their heaps lie in the first GiB or two.
+AS_LARGE_AS_ITS_HEAPS_ADDRESS = """
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+int main(void) {
+    for (int count = 0; count < 1024; count++) *(char *)malloc(64 << 10) = 1;
+    memset(malloc((size_t)sbrk(0) - (1 << 20)), 1, 32 << 20);
+    write(1, "ready\\n", 6);
+    pause();
+}
+"""
 
 
 def share(pid):
@@ -71,6 +86,15 @@ def test_an_allocation_moves_while_it_is_being_filled(swap, job):
         "[ctypes.string_at(start + part * 21 * MiB, 21 * MiB).count((part + 1) % 4) for part in range(4)]"
     )
     assert job(counts) == [21 * MiB] * 4
+
+
+def test_a_size_is_not_taken_for_the_heaps_address(swap, start, tmp_path):
+    source = write(tmp_path / "job.c", AS_LARGE_AS_ITS_HEAPS_ADDRESS)
+    subprocess.run(["cc", "-no-pie", "-o", tmp_path / "job", source], check=True)
+    job = start(tmp_path / "job")
+    job.wait_for_output("ready")
+    assert move(swap, job).moved > 32 * MiB
+    assert share(job.pid) < 4 * MiB
 
 
 @pytest.mark.parametrize("mib", [1, 40])

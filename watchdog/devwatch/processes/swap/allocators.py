@@ -21,6 +21,8 @@ _HEAP_MAX = 64 << 20  # the size and the alignment of a thread's heap
 _HEAP_INFO = struct.Struct("4Q")  # ar_ptr, prev, size, mprotect_size
 # The end of malloc_par: six ints, with n_mmaps and n_mmaps_max; mmapped_mem, its peak, sbrk_base, tcache_bins.
 _MALLOC_PAR = struct.Struct("6i4Q")
+# Its place from glibc 2.35 on, and before. Read a word early, the peak would pass for the address of a low heap.
+_N_MMAPS_MAX = slice(2, 4)
 _DEFAULT_MMAP_MAX, _TCACHE_MAX_BINS = 65536, 64
 _CHUNK = struct.Struct("QQ")  # prev_size, and size with its flags
 _IS_MMAPPED = 2
@@ -76,7 +78,7 @@ def _find_malloc(memory: Memory, mappings: list[Mapping], program: bytes) -> _Ma
         data = memory.read(mapping.start, min(mapping.end - mapping.start, 1 << 20))
         for offset in range(0, len(data) - _MALLOC_PAR.size, 8):
             *settings, total, peak, base, bins = _MALLOC_PAR.unpack_from(data, offset)
-            has_a_default = _DEFAULT_MMAP_MAX in settings or bins == _TCACHE_MAX_BINS
+            has_a_default = _DEFAULT_MMAP_MAX in settings[_N_MMAPS_MAX] or bins == _TCACHE_MAX_BINS
             if (
                 has_a_default
                 and total % PAGE == peak % PAGE == 0
