@@ -23,7 +23,7 @@ def in_replaced_workers(evidence: Evidence) -> Finding:
     suspect = holders.find_suspect(
         evidence.tensor_snapshots, amount, on_device=evidence.is_on_device, phase="serving"
     )
-    if not suspect and (shape := growth.rise_if_any(points)) and shape.shape == "jump":
+    if not suspect and (shape := evidence.job_rise) and shape.shape == "jump":
         return Finding(causes.SPIKE, shape)  # one large request
     return Finding(leak_in(suspect) if suspect else causes.LEAK, rise, suspect)
 
@@ -43,8 +43,7 @@ def neighbour(evidence: Evidence) -> Finding | None:
         is_share_reliable = signs.is_tight(reading) or not evidence.was_oom_killed
         return Finding(causes.NEIGHBOUR) if is_share_reliable and evidence.job_use < others else None
     taken = evidence.job_use - (evidence.job_use_in(evidence.during(rise)[0]) or 0)
-    own = growth.rise_if_any(evidence.job_series)
-    if own and own.shape == "climb" and taken >= rise.amount * LEAKING_SHARE:
+    if (own := evidence.job_rise) and own.shape == "climb" and taken >= rise.amount * LEAKING_SHARE:
         return None
     # A driver's figures for the pool and for the job may be a sample apart, so others must still hold it.
     return Finding(causes.NEIGHBOUR, rise) if taken < rise.amount / 2 <= others else None
@@ -66,7 +65,7 @@ def own_growth(evidence: Evidence) -> Finding:
 
 
 def _suspect(evidence: Evidence) -> Suspect | None:
-    entries, rise = evidence.tensor_snapshots, growth.rise_if_any(evidence.job_series)
+    entries, rise = evidence.tensor_snapshots, evidence.job_rise
     if evidence.is_on_device and evidence.snapshot_at_error:  # `_piling_up` reads that, which shows more
         return None
     # The last snapshot may be from the middle of the rise. A climb in RAM is compared between two snapshots instead.
@@ -77,7 +76,7 @@ def _suspect(evidence: Evidence) -> Suspect | None:
 def _own_rise(evidence: Evidence, suspect: Suspect | None) -> Rise | None:
     """The shape of the samples, corrected by what the job was doing meanwhile."""
     points = evidence.job_series
-    if (rise := growth.rise_if_any(points)) is None:
+    if (rise := evidence.job_rise) is None:
         return None
     if rise.shape == "climb":  # one large tensor takes a few seconds to fill, within one training step
         slow = growth.rise_of(points, min_climb_seconds=MAX_FILL_SECONDS)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from devwatch.incidents.diagnosis import device_memory, signs
-from devwatch.incidents.diagnosis.growth import Point, Rise
+from devwatch.incidents.diagnosis.growth import Point, Rise, rise_if_any
 from devwatch.incidents.diagnosis.job_history import JobHistory
 from devwatch.incidents.record.entries import EventEntry, SampleEntry, TreeEntry
 from devwatch.incidents.record.reading import Events, Record
@@ -112,6 +112,10 @@ class Evidence(JobHistory):
         own = (entry for entry in self.run_up if not (self.is_in_ram and self.saves.is_under_way(entry.time)))
         sizes = ((entry, use) for entry in own if (use := self.job_use_in(entry)) is not None)
         return [(e.time, use + self.swapped_in(e) - self.save_use_in(e)) for e, use in sizes]
+
+    @cached_property
+    def job_rise(self) -> Rise | None:
+        return rise_if_any(self.job_series)
 
     def swapped_in(self, entry: SampleEntry) -> int:
         """What the job would hold of the pool besides, were it not for --swap."""

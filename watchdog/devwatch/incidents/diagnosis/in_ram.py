@@ -95,7 +95,7 @@ def _with_room_left(evidence: Evidence) -> Finding:
     if evidence.failure and evidence.requested_bytes > free:
         return Finding(causes.SPIKE)
     if free < total * ROOMY_SHARE:
-        return any_pool.unknown(evidence, growth.rise_if_any(evidence.job_series))
+        return any_pool.unknown(evidence, evidence.job_rise)
     was_killed = evidence.died_of(signal.SIGKILL) or evidence.failure_kind == "killed_worker"
     is_counted = evidence.end and evidence.end.counter
     return Finding(causes.OUTSIDE_KILL) if was_killed and is_counted else any_pool.unknown(evidence)
