@@ -14,7 +14,6 @@ from devwatch.config.schema import Action, Kill, RestartWorkers, Selector, Signa
 from devwatch.ipc.peers import Peer
 from devwatch.model import DRY_RUN, Result
 from devwatch.policy import programs
-from devwatch.policy.blame import Shares
 from devwatch.policy.plan import JobState, Phase
 from devwatch.processes.meter import Meter
 from devwatch.processes.process import has_memory, started_at
@@ -57,7 +56,8 @@ class LiveJob:
         self.memory = TreeMemory()
         self.meter = Meter(self.tree, self.memory, is_trusted=self.is_trusted)
         self.sizes: dict[str, Mapping[int, int]] = {}  # of each process
-        self.peer_shares: dict[str, tuple[Shares, ...]] = {}
+        self.peer_shares: dict[str, tuple[float, ...]] = {}
+        self.peer_shares_of_minute: dict[str, tuple[float, ...]] = {}
         self.has_handler = False  # for SIGTERM, when last looked at
         self.worker_restarts = 0
         self.servers = Servers(self.tree)

@@ -99,7 +99,6 @@ class Sampler:
             if listed and device.pool in use:
                 job.note_sizes(device.pool, {pid: listed.get(pid) or 0 for pid in job.tree.members})
         swapping = job.wrapper.state if job.wrapper else job  # the daemon takes its `exec`'s word
-        by_pool = job.peer_shares.items()
         return Job(
             job.id,
             job.name,
@@ -118,8 +117,8 @@ class Sampler:
             failed_allocations=stats.failed_allocations,
             caught_errors=stats.caught_errors,
             leaked=stats.leaked,
-            peer_shares={pool: tuple(peer.of_stretch for peer in peers) for pool, peers in by_pool},
-            peer_shares_of_minute={pool: tuple(peer.of_minute for peer in peers) for pool, peers in by_pool},
+            peer_shares=job.peer_shares,
+            peer_shares_of_minute=job.peer_shares_of_minute,
             worker_restarts=job.worker_restarts,
             spares=_spares(job, use, devices),
             can_swap=swapping.can_swap,

@@ -80,8 +80,12 @@ class PoolPeers:
             if reading.kind != "job" and job.state.this_try.exit is None:
                 own = blame.shares_of_fall(job.id, current.trail, current.pool.total)
                 with self._sharing():
-                    shares = await off_loop(partial(self._exchange, reading, own))
-                    job.peer_shares = job.peer_shares | {reading.pool: shares}
+                    peers = await off_loop(partial(self._exchange, reading, own))
+                    of_stretch = {reading.pool: tuple(peer.of_stretch for peer in peers)}
+                    of_minute = {reading.pool: tuple(peer.of_minute for peer in peers)}
+                    # New mappings, since earlier samples hold the old ones.
+                    job.peer_shares = job.peer_shares | of_stretch
+                    job.peer_shares_of_minute = job.peer_shares_of_minute | of_minute
         await anyio.sleep(EXCHANGE_SECONDS)
         self._is_exchanging = False
 
