@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from parts import fingerprint
+from parts import fingerprint, leave_group
 
 name, output, last, checkpoint = (*sys.argv[1:], None, None)[:4]
 transformers.set_seed(0)
@@ -44,3 +44,5 @@ arguments = transformers.TrainingArguments(
 )
 trainer = transformers.Trainer(model, arguments, train_dataset=texts, callbacks=[Report()])
 trainer.train(resume_from_checkpoint=True if checkpoint == "latest" else checkpoint)
+if torch.distributed.is_initialized():
+    leave_group(trainer)
