@@ -30,7 +30,7 @@ KINDS = {
     """,
 }
 
-# Debian's and Ubuntu's Pythons are not position independent, so their heaps lie in the first GiB or two.
+# Like Debian's Python, it is not position independent, so its heap lies in the first GiB or two.
 AS_LARGE_AS_ITS_HEAPS_ADDRESS = """
 #include <stdlib.h>
 #include <string.h>

@@ -21,7 +21,8 @@ _HEAP_MAX = 64 << 20  # the size and the alignment of a thread's heap
 _HEAP_INFO = struct.Struct("4Q")  # ar_ptr, prev, size, mprotect_size
 # The end of malloc_par: six ints, with n_mmaps and n_mmaps_max; mmapped_mem, its peak, sbrk_base, tcache_bins.
 _MALLOC_PAR = struct.Struct("6i4Q")
-# Its place from glibc 2.35 on, and before. Read a word early, the peak would pass for the address of a low heap.
+# n_mmaps_max is the third int from glibc 2.35 on, and the fourth before. Allowing any place would also match one
+# word early, where the peak passes for sbrk_base if the heap lies at a low address.
 _N_MMAPS_MAX = slice(2, 4)
 _DEFAULT_MMAP_MAX, _TCACHE_MAX_BINS = 65536, 64
 _CHUNK = struct.Struct("QQ")  # prev_size, and size with its flags
