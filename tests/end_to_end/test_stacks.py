@@ -17,6 +17,13 @@ JOB = """
     print(os.getpid())
     (grid := numpy.empty(400 << 20, "u1"))[: 200 << 20].fill(1), hashlib.pbkdf2_hmac("sha1", b"", b"", 1 << 30)
 """
+# It holds devwatch still during the call, as a busy machine may.
+QUICK_JOB = """
+    import os, signal, time
+    os.kill(os.getppid(), signal.SIGSTOP)
+    block = b"x" * (200 << 20)
+    os.kill(os.getppid(), signal.SIGCONT), time.sleep(600)
+"""
 # devwatch, with its patience as an argument, since the machine may be busy.
 GUARD = """
     import sys, time
@@ -41,6 +48,13 @@ def test_the_line_and_a_size_that_counts_what_was_not_yet_touched(guard):
     run = guard(600, "working")
     assert (run.wait(), blamed_line(run.stderr)) == (75, 4), run.stderr
     assert 450 <= advised_mib(run.stderr) <= 560
+
+
+def test_a_call_that_was_over_before_it_was_seen_does_not_get_the_next_line_blamed(guard, tmp_path):
+    write(tmp_path / "job.py", QUICK_JOB)
+    run = guard(600, "working")
+    assert (run.wait(), blamed_line(run.stderr)) == (75, None), run.stderr
+    assert "job.py:5, once it had stopped growing" in run.stderr
 
 
 def test_a_stuck_reader_does_not_keep_the_job_from_being_ended(guard):

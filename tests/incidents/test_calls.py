@@ -83,6 +83,13 @@ def test_a_jump_that_was_over_before_any_stack_was_read_blames_no_line(reason):
     assert verdict.facts["seen at"].startswith("/job.py:4, once it had stopped growing")
 
 
+def test_after_a_jump_the_first_place_that_was_seen_is_named():
+    run = jump_to(read(jump_to(calm(source="job", pool="job:100"), 20), 4), 20)
+    verdict = judge(read(run, 6, reason="ending").stop().record())
+    assert verdict.lines == []
+    assert verdict.facts["seen at"].startswith("/job.py:4, once it had stopped growing")
+
+
 def test_a_jump_that_ended_while_its_kill_was_confirmed_blames_no_line():
     run = jump_to(jump_to(calm(source="job", pool="job:100"), 20), 21).event("job_phase", phase="killing")
     assert judge(read(run, 4, reason="ending").stop().record()).lines == []

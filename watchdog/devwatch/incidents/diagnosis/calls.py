@@ -86,8 +86,10 @@ def usual_place(evidence: Evidence) -> str | None:
     for loop, count in loops.most_common(1):
         if count >= max(LEAST_STACKS, len(stacks) * 2 / 3):
             return f"the loop at {short_path(loop)}, in {count} of {len(stacks)} stacks that were read while it grew"
-    if stacks and (line := stacks[-1].users_line) and _is_after_jump(evidence, stacks[-1]):
-        return f"{short_path(line)}, once it had stopped growing; look there and just before"
+    if stacks and _is_after_jump(evidence, stacks[-1]):
+        at_top = (stack.users_line for stack in stacks if stack.held >= stacks[-1].held - MIN_NOISE)
+        if line := next(filter(None, at_top), None):  # the first is the nearest to the jump
+            return f"{short_path(line)}, once it had stopped growing; look there and just before"
     return None
 
 
