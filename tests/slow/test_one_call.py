@@ -32,3 +32,4 @@ def test_the_line_and_the_size(name, start, tmp_path):
     if job.is_one_allocation:
         assert run_under(size := advised_mib(said))[0] == 0
         assert run_under(int(size / 1.25))[0] == 75, "more than a quarter was to spare"
+    (tmp_path / "input").unlink(missing_ok=True)  # pytest would keep its gigabytes

@@ -1,4 +1,8 @@
-"""Jobs that die in one call. In each, the line to blame ends in MARK, and others come before and after it."""
+"""Jobs that die in one call. In each, the line to blame ends in MARK, and others come before and after it.
+
+A line is known only if a stack is read during the call. With huge pages a job can fill 5 GiB a second, so the calls
+that only write or copy take 2 GiB: that outlasts the gap between two samples, and the stop after it.
+"""
 
 import re
 import textwrap
@@ -29,7 +33,7 @@ JOBS = {
         """
         import numpy as np
         weights = np.ones(4_000_000)
-        grid = np.ones((6000, 6000))  # too large
+        grid = np.ones((16000, 16000))  # too large
         print("finished", grid[0, 0])
         """,
         is_one_allocation=True,
@@ -40,7 +44,7 @@ JOBS = {
         import numpy as np
         def differences(points):
             return points[:, None] - points[None, :]  # too large
-        for count in (10, 100, 2600):
+        for count in (10, 100, 4000):
             table = differences(np.ones((count, 16)))
         print("finished", table.shape)
         """,
@@ -50,8 +54,8 @@ JOBS = {
         200,
         """
         import pandas as pd
-        orders = pd.DataFrame({"shop": [1] * 4000, "order": range(4000)})
-        prices = pd.DataFrame({"shop": [1] * 4000, "price": range(4000)})
+        orders = pd.DataFrame({"shop": [1] * 8000, "order": range(8000)})
+        prices = pd.DataFrame({"shop": [1] * 8000, "price": range(8000)})
         both = orders.merge(prices, on="shop")  # too large
         print("finished", len(both))
         """,
@@ -69,7 +73,7 @@ JOBS = {
         200,
         """
         import polars as pl
-        left, right = pl.DataFrame({"a": range(6000)}), pl.DataFrame({"b": range(6000)})
+        left, right = pl.DataFrame({"a": range(12000)}), pl.DataFrame({"b": range(12000)})
         pairs = left.join(right, how="cross")  # too large
         print("finished", pairs.height)
         """,
@@ -92,7 +96,7 @@ JOBS = {
             blob = pickle.load(file)  # too large
         print("finished", len(blob))
         """,
-        "import pickle; pickle.dump(bytes(300 << 20), open('input', 'wb'))",
+        "import pickle; pickle.dump(bytes(2 << 30), open('input', 'wb'))",
         is_one_allocation=True,
     ),
     "torch.load": Job(
@@ -103,7 +107,7 @@ JOBS = {
         state = torch.load("input")  # too large
         print("finished", len(state))
         """,
-        "import torch; torch.save({str(n): torch.zeros(5 << 20) for n in range(20)}, 'input')",
+        "import torch; torch.save({str(n): torch.zeros(5 << 20) for n in range(100)}, 'input')",
     ),
     "list of combinations": Job(
         150,
@@ -123,7 +127,7 @@ JOBS = {
         def pad(size):
             return b"x" * size  # too large
         with ThreadPoolExecutor(2) as pool:
-            padded = list(pool.map(pad, [10, 300 << 20]))
+            padded = list(pool.map(pad, [10, 2 << 30]))
         print("finished", len(padded))
         """,
         is_one_allocation=True,

@@ -5,10 +5,10 @@ import pytest
 from tests.support.one_call import JOBS, advised_mib, blamed_line
 from tests.system.scenarios import run_job
 
-# The emulated py-spy takes a second or two, so a rise must last longer than that.
+# The emulated py-spy takes a second or two, so a rise must last longer than that. The guest has 1 GiB.
 CGROUP_MIB = 450
-LARGER = {
-    "numpy.ones": ("6000, 6000", "8400, 8400"),
+RESIZED = {
+    "numpy.ones": ("16000, 16000", "8400, 8400"),
     "json.loads": ("2_000_000", "3_000_000"),
     "list of combinations": ("330", "400"),
 }
@@ -22,7 +22,7 @@ def prepared(guest):
     def prepare(name):
         job = JOBS[name]
         job = job._replace(
-            script=job.script.replace(*LARGER[name]), prepare=job.prepare.replace(*LARGER[name])
+            script=job.script.replace(*RESIZED[name]), prepare=job.prepare.replace(*RESIZED[name])
         )
         guest.write(f"{HOME}/job.py", job.text)
         guest.write(f"{HOME}/prepare.py", job.prepare)
@@ -35,7 +35,7 @@ def prepared(guest):
     guest.run(f"sysctl kernel.yama.ptrace_scope={scope}; rm -rf {HOME}")
 
 
-@pytest.mark.parametrize("name", LARGER)
+@pytest.mark.parametrize("name", RESIZED)
 def test_the_line_and_the_size(guest, prepared, name):
     job = prepared(name)
     said = run_job(guest, COMMAND, wrapper=f"{EXEC} --", memory=CGROUP_MIB).output
