@@ -1,5 +1,6 @@
 """`exec` at its default settings, against a real kernel's OOM killer."""
 
+import ast
 import re
 
 import pytest
@@ -22,12 +23,21 @@ def test_it_ends_well(guest, name):
     assert (outcome.ending, outcome.status) == (ending, 0 if ending == "finished" else 75), outcome.output
 
 
-def test_an_unchanged_torch_script_leaves_a_checkpoint_that_loads(guest):
+def keys_of_checkpoint(guest, path):
+    keys = "{key: c[key] for key in ('step', 'torn', 'exact', 'exact_step')}"
+    load = f"import torch; c = torch.load('{path}', weights_only=True); print({keys})"
+    return ast.literal_eval(guest.run(f'/opt/torch/bin/python -c "{load}"'))
+
+
+def test_an_unchanged_torch_script_leaves_an_exact_checkpoint_to_resume_from(guest):
     outcome = under_exec(guest, "/opt/torch/bin/python train.py --leak 4 --steps 1000", memory=600)
     assert (outcome.ending, outcome.status) == ("killed", 75), outcome.output
-    last = [event for event in outcome.events if event["event"] == "checkpoint_saved"][-1]
-    load = f"import torch; c = torch.load('{last['path']}', weights_only=True); print(c['step'], c['exact'])"
-    assert guest.run(f'/opt/torch/bin/python -c "{load}"') == f"{last['step']} True"
+    paths = {event["step"]: event["path"] for event in outcome.events if event["event"] == "checkpoint_saved"}
+    last = keys_of_checkpoint(guest, paths[max(paths)])
+    assert (last["step"], last["torn"]) == (max(paths), False)
+    # Near the limit the kernel evicts the job's code, and a step can outlast the wait for its end.
+    resumed = last if last["exact"] else keys_of_checkpoint(guest, paths[last["exact_step"]])
+    assert resumed["exact"]
 
 
 @pytest.mark.parametrize(
