@@ -12,6 +12,12 @@ RESIZED = {
     "json.loads": ("2_000_000", "3_000_000"),
     "list of combinations": ("330", "400"),
 }
+# With no rules, samples are a second apart. The sum keeps the job on its line until it has been read and recorded.
+FILLS_IN_TWO_PARTS = """
+    import numpy as np
+    grid = np.empty(540 << 20, "u1")
+    grid[: 280 << 20].fill(1), sum(range(10**8)), grid.fill(1)  # too large
+"""
 HOME = "/var/tmp/one-call"
 EXEC = f"--uid=nobody --working-directory={HOME} /opt/devwatch/bin/devwatch exec"
 COMMAND = "/opt/torch/bin/python job.py"
@@ -60,7 +66,8 @@ def test_the_service_reads_a_job_of_roots_from_inside_its_sandbox(guest, prepare
 
 def test_a_try_that_died_with_its_container_is_explained_by_the_next(guest, prepared):
     """Kubernetes sets memory.oom.group, so that the kernel kills `exec` too. With no rules, it gets there first."""
-    job = prepared("numpy.ones")
+    job = prepared("numpy.ones")._replace(script=FILLS_IN_TWO_PARTS)
+    guest.write(f"{HOME}/job.py", job.text)
     guest.write(f"{HOME}/job.toml", "default_rules = false\n")
     wrapper = f"-p OOMPolicy=kill {EXEC} --config job.toml --name pod --"
     died = run_job(guest, COMMAND, wrapper=wrapper, memory=CGROUP_MIB)
