@@ -5,8 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from devwatch.config.loading import parse
 from tests.agent.outputs import load
 from tests.support import write
+
+SECONDS_BETWEEN_EARLY_SAVES = next(
+    rule.cooldown for rule in parse(b"", None).rules if rule.name == "save when time is short"
+)
 
 # Saves, as it crashes, three steps after wherever it resumed.
 SCRIPT = """
@@ -161,18 +166,16 @@ def test_a_worker_that_torchrun_restarts_uncounted_is_the_same_training(
     assert (second.wait(), second.stdout) == (0, f"resumed at {step if resumes else 0}\n")
 
 
-@pytest.mark.parametrize(("repeatable_seconds", "is_exact"), [(60, True), (0, False)])
-def test_a_recent_exact_save_is_preferred_to_a_crashs(
-    repeatable_seconds, is_exact, job, supervisor, tmp_path
-):
+@pytest.mark.parametrize(("age", "is_exact"), [(SECONDS_BETWEEN_EARLY_SAVES + 10, True), (600, False)])
+def test_a_recent_exact_save_is_preferred_to_a_crashs(age, is_exact, job, supervisor, tmp_path):
     source = f"""
-        import os, devwatch, parts
-        devwatch.agent.checkpoint.folders.REPEATABLE_SECONDS = {repeatable_seconds}
+        import time, devwatch, parts
         model, optimizer, take_step = parts.simple()
         if not devwatch.resume(model, optimizer):
             for _ in parts.paced():
                 take_step()
             take_step()
+            devwatch.agent.checkpoint.folders.monotonic = lambda: time.monotonic() + {age}
             raise MemoryError
     """
     script = str(write(tmp_path / "train.py", source))

@@ -36,8 +36,9 @@ def test_an_unchanged_torch_script_leaves_an_exact_checkpoint_to_resume_from(gue
     last = keys_of_checkpoint(guest, paths[max(paths)])
     assert (last["step"], last["torn"]) == (max(paths), False)
     # Near the limit the kernel evicts the job's code, and a step can outlast the wait for its end.
-    resumed = last if last["exact"] else keys_of_checkpoint(guest, paths[last["exact_step"]])
-    assert resumed["exact"]
+    resumed_step = last["step"] if last["exact"] else last["exact_step"]
+    assert resumed_step in paths, outcome.output
+    assert keys_of_checkpoint(guest, paths[resumed_step])["exact"]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ from devwatch.sources.kernel_files import read_optional
 
 MAIN_FILE = "checkpoint.pt"
 KEPT = 2
-REPEATABLE_SECONDS = 60.0  # of training, which are a fair price for an unbroken run's results
+# So much training is repeated for an unbroken run's results. It outlasts the two minutes between the default rule's
+# early saves, since the save just before a stop often has no time to wait for the end of a step.
+REPEATABLE_SECONDS = 180.0
 _SUBFOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
