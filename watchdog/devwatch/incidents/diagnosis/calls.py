@@ -63,15 +63,17 @@ def last_growing(evidence: Evidence) -> StackEntry | None:
     stacks = _stacks_of_last_rise(evidence)
     if filling := [stack for stack in stacks if is_filling(evidence, stack)]:
         return filling[-1]
-    if stacks and _is_after_jump(evidence, stacks[-1]):
-        stacks = [stack for stack in stacks if stack.held < stacks[-1].held - MIN_NOISE]
+    too_late = _after_jump(evidence, stacks)
+    stacks = [stack for stack in stacks if stack not in too_late]
     return stacks[-1] if stacks and stacks[-1].held >= _peak(evidence) / 2 else None
 
 
-def _is_after_jump(evidence: Evidence, stack: StackEntry) -> bool:
-    """A job that leapt past --limit between two samples, and then grew no more, may be at its next line."""
+def _after_jump(evidence: Evidence, stacks: list[StackEntry]) -> list[StackEntry]:
+    """Those of a job that had leapt past --limit between two samples, and grew no more. It may be at its next line."""
     total, use = (evidence.reading and evidence.reading.total) or 0, _use_before_freezing(evidence)
-    return total + MIN_NOISE < stack.held < use + STILL_BYTES
+    if not (stacks and total + MIN_NOISE < stacks[-1].held < use + STILL_BYTES):
+        return []
+    return [stack for stack in stacks if stack.held >= stacks[-1].held - MIN_NOISE]
 
 
 def is_filling(evidence: Evidence, stack: StackEntry) -> bool:
@@ -86,9 +88,8 @@ def usual_place(evidence: Evidence) -> str | None:
     for loop, count in loops.most_common(1):
         if count >= max(LEAST_STACKS, len(stacks) * 2 / 3):
             return f"the loop at {short_path(loop)}, in {count} of {len(stacks)} stacks that were read while it grew"
-    if stacks and _is_after_jump(evidence, stacks[-1]):
-        at_top = (stack.users_line for stack in stacks if stack.held >= stacks[-1].held - MIN_NOISE)
-        if line := next(filter(None, at_top), None):  # the first is the nearest to the jump
+    for stack in _after_jump(evidence, stacks):  # the first is the nearest to the jump
+        if line := stack.users_line:
             return f"{short_path(line)}, once it had stopped growing; look there and just before"
     return None
 
