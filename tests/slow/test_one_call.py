@@ -14,6 +14,13 @@ pytestmark = pytest.mark.usefixtures("bystander")
 WITHOUT_PRIVILEGES = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
 
 
+@pytest.fixture(autouse=True)
+def without_input_left(tmp_path):
+    """pytest would keep its gigabytes."""
+    yield
+    (tmp_path / "input").unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_the_line_and_the_size(name, start, tmp_path):
     def run_under(mebibytes):
@@ -32,4 +39,3 @@ def test_the_line_and_the_size(name, start, tmp_path):
     if job.is_one_allocation:
         assert run_under(size := advised_mib(said))[0] == 0
         assert run_under(int(size / 1.25))[0] == 75, "more than a quarter was to spare"
-    (tmp_path / "input").unlink(missing_ok=True)  # pytest would keep its gigabytes

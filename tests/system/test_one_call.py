@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.one_call import JOBS, advised_mib, blamed_line
+from tests.support.one_call import JOBS, Job, advised_mib, blamed_line
 from tests.system.scenarios import run_job
 
 # The emulated py-spy takes a second or two, so a rise must last longer than that. The guest has 1 GiB.
@@ -23,13 +23,14 @@ EXEC = f"--uid=nobody --working-directory={HOME} /opt/devwatch/bin/devwatch exec
 COMMAND = "/opt/torch/bin/python job.py"
 
 
+def resized(name):
+    job, change = JOBS[name], RESIZED[name]
+    return job._replace(script=job.script.replace(*change), prepare=job.prepare.replace(*change))
+
+
 @pytest.fixture
 def prepared(guest):
-    def prepare(name):
-        job = JOBS[name]
-        job = job._replace(
-            script=job.script.replace(*RESIZED[name]), prepare=job.prepare.replace(*RESIZED[name])
-        )
+    def prepare(job):
         guest.write(f"{HOME}/job.py", job.text)
         guest.write(f"{HOME}/prepare.py", job.prepare)
         guest.run(f"cd {HOME}; python3 prepare.py; sync")
@@ -43,7 +44,7 @@ def prepared(guest):
 
 @pytest.mark.parametrize("name", RESIZED)
 def test_the_line_and_the_size(guest, prepared, name):
-    job = prepared(name)
+    job = prepared(resized(name))
     said = run_job(guest, COMMAND, wrapper=f"{EXEC} --", memory=CGROUP_MIB).output
     assert blamed_line(said) == job.line, said
     assert "`MemoryMax=" in said
@@ -53,7 +54,7 @@ def test_the_line_and_the_size(guest, prepared, name):
 
 
 def test_the_service_reads_a_job_of_roots_from_inside_its_sandbox(guest, prepared):
-    job = prepared("numpy.ones")
+    job = prepared(resized("numpy.ones"))
     guest.run(
         "rm -rf /etc/devwatch/watch.toml /var/lib/devwatch/*; devwatch service install; systemctl daemon-reload"
     )
@@ -66,8 +67,7 @@ def test_the_service_reads_a_job_of_roots_from_inside_its_sandbox(guest, prepare
 
 def test_a_try_that_died_with_its_container_is_explained_by_the_next(guest, prepared):
     """Kubernetes sets memory.oom.group, so that the kernel kills `exec` too. With no rules, it gets there first."""
-    job = prepared("numpy.ones")._replace(script=FILLS_IN_TWO_PARTS)
-    guest.write(f"{HOME}/job.py", job.text)
+    job = prepared(Job(CGROUP_MIB, FILLS_IN_TWO_PARTS))
     guest.write(f"{HOME}/job.toml", "default_rules = false\n")
     wrapper = f"-p OOMPolicy=kill {EXEC} --config job.toml --name pod --"
     died = run_job(guest, COMMAND, wrapper=wrapper, memory=CGROUP_MIB)
