@@ -33,6 +33,11 @@ class Meter:
     def is_busy(self) -> bool:
         return self._under_way is not None
 
+    def shm_growth(self) -> int:
+        """Of /dev/shm since the last measurement, by anyone."""
+        then, now = self._memory.measurement.shm.used, self.shm.read() if self.shm else None
+        return 0 if then is None or now is None or now.used is None else now.used - then
+
     async def measure(self) -> bool:
         """Takes a fresh measurement, and finds the job's cgroup and shm again. False if one was under way."""
         if self._under_way is not None:

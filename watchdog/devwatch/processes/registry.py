@@ -17,6 +17,7 @@ from devwatch.processes.table import ProcessTable
 SHORTEST_GAP, LONGEST_GAP = 0.1, 1.0
 # The share of one core, and of the jobs' time, that measuring may take.
 CALM_DUTY, NEAR_LIMIT_DUTY, HURRIED_DUTY = 0.002, 0.01, 0.1
+UNMEASURED_SHARE = 1 / 50  # of a job's limit, by which /dev/shm may grow before it is asked whose that is
 
 
 class JobRegistry(PeerHandler):
@@ -70,11 +71,17 @@ class JobRegistry(PeerHandler):
     def _is_due(self, job: LiveJob) -> bool:
         if job.meter.is_busy:
             return False
-        is_filling_shm = job.limit and job.memory.measurement.shm.is_growing  # no sample would show that
-        if self._hurried or is_filling_shm or job.meter.pids != job.tree.members.keys():
+        if self._hurried or _may_be_filling_shm(job) or job.meter.pids != job.tree.members.keys():
             duty = HURRIED_DUTY
         else:
             # Only a measurement shows workers copying shared pages. Their summed RSS is the most that can come of it.
             resident = sum(holding.total for holding in job.memory.measurement.resident.values())
             duty = NEAR_LIMIT_DUTY if job.limit and resident > job.limit / 2 else CALM_DUTY
         return time.monotonic() - job.meter.taken_at >= job.meter.cost * len(self.jobs) / duty
+
+
+def _may_be_filling_shm(job: LiveJob) -> bool:
+    """Only a measurement counts that against its limit. One that fell between two batches saw no growth."""
+    if not job.limit:
+        return False
+    return job.memory.measurement.shm.is_growing or job.meter.shm_growth() > job.limit * UNMEASURED_SHARE
